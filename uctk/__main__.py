@@ -1,0 +1,3 @@
+from uctk.cli import main
+
+main(prog_name="uctk")

@@ -1,0 +1,222 @@
+"""The API behind `uctk bench`."""
+
+import itertools
+import logging
+import platform
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from uctk.bench.timing import Entry, interleave
+from uctk.doctor import versions
+from uctk.errors import UctkError, require
+from uctk.folders import score_folder
+from uctk.io.discover import discover
+from uctk.io.files import PathLike, write_image
+from uctk.io.modelfile import ModelFile
+from uctk.io.scans import format_of
+from uctk.parallel import Progress, cores, silent
+from uctk.records import Bytes
+from uctk.runtime.choose import BACKENDS, check_against_cpu, installed, open_backend
+from uctk.runtime.gpu import find_gpu
+from uctk.runtime.plan import GPU_BATCH, Plan
+from uctk.settings import BenchSettings, InputSettings, RuntimeSettings
+from uctk.simulate import phantom, probe_images
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+LOOP, LOOP_SCRIPT = "PyTorch loop", "PyTorch loop script"
+_PROBES, _SIMULATED_FILES, _LOOP_FILES = 16, 200, 8
+_GPU_SWEEP = ((1, 1), (GPU_BATCH, 1), (32, 1), (GPU_BATCH, 3))
+"""Batch sizes and multiples of the model's passes, the most telling first."""
+
+
+def _variants(model: ModelFile, settings: BenchSettings) -> dict[str, ModelFile]:
+    """The model in each precision. The others are for timing only: their accuracy is not checked."""
+    variants: dict[str, ModelFile] = {model.spec.precision: model}
+    if not (settings.baselines and installed("onnxscript")):
+        return variants
+    from uctk.export.exporter import convert, sample_images
+    from uctk.export.trace import trace
+    from uctk.runtime.torch import restore_graph
+
+    graph, spec = restore_graph(model), replace(model.spec, precision="fp32", calibration=None)
+    exact = variants.get("fp32") or ModelFile(trace(graph, spec), spec)
+    images = (
+        sample_images(settings.images, spec)[:_PROBES]
+        if settings.images
+        else probe_images(_PROBES, spec.channels, spec.size)
+    )
+    wanted = ["fp16"] * (find_gpu() is not None) + ["int8"] * installed("openvino")
+    return (
+        {"fp32": exact}
+        | {p: convert(exact, graph, p, images) for p in wanted if p not in variants}
+        | variants
+    )  # type: ignore[arg-type]
+
+
+def _entry(name: str, make: Callable[[], Any], plan: Plan, images: Bytes) -> Entry | None:
+    """Set a way up and run it once. One that cannot run here is named and left out."""
+    batches = [images[[(start + i) % len(images) for i in range(plan.batch)]] for start in range(len(images))]
+    before = find_gpu()
+    try:
+        if (way := make()) is None:
+            return None
+        way(batches[-3])
+    except (UctkError, RuntimeError) as error:  # torch reports a full GPU as a RuntimeError.
+        log.warning("%s at batch %d is left out: %s", name, plan.batch, error)
+        return None
+    after = find_gpu()
+    memory = after.used_mb - before.used_mb if before and after else None
+    return Entry(name, lambda count: way(batches[count % len(batches)]), plan.batch, plan.passes, memory)
+
+
+def _lane(plan: Plan, backend: str, device: str, check: bool) -> Any:
+    runtime = open_backend(plan, backend, device)
+    if check:
+        check_against_cpu(runtime, plan)
+    return runtime.lanes[0]
+
+
+def _ways(
+    variants: dict[str, ModelFile], plan: Plan, network: Any, device: str
+) -> Iterator[tuple[str, Callable[[], Any]]]:
+    first = plan.batch == 1
+    if network is not None:
+        from uctk.bench.baselines import Plain, in_torch, tiled_onnx, with_baal
+
+        assert plan.dropout is not None
+        run = partial(in_torch, dropout=plan.dropout, device=device)
+        yield LOOP, partial(run, Plain(network, False))
+        if first:
+            yield f"{LOOP}, channels-last", partial(run, Plain(network, False), channels_last=True)
+            yield "Baal's cached passes", partial(with_baal, network, plan.dropout, device)
+            for name, way in tiled_onnx(network, plan, device).items():
+                yield name, partial(lambda ready: ready, way)
+        half = device == "cuda"
+        yield (
+            "tiled PyTorch" + ", fp16" * half,
+            partial(run, Plain(network, True), channels_last=True, half=half),
+        )
+    # The backends that build no engine come first, so that a short time limit still covers them.
+    for backend in filter(installed, reversed(BACKENDS[device])):
+        for precision, model in variants.items():
+            if precision != "int8" or backend in ("openvino", "tensorrt"):
+                own = Plan(model, plan.passes, plan.batch)
+                yield (
+                    f"uctk {backend} {precision}",
+                    partial(_lane, own, backend, device, first and device == "cuda"),
+                )
+
+
+def _folder_entries(
+    variants: dict[str, ModelFile], network: Any, device: str, settings: BenchSettings, scratch: Path
+) -> list[Entry]:
+    """Whole runs of `score_folder`, loading and compiling included, beside a script with a loaded model."""
+    folder, counter = Path(settings.images or scratch / "images"), itertools.count()
+    for seed in range(0 if settings.images else _SIMULATED_FILES):
+        write_image(folder / f"{seed}.jpg", phantom(seed)[0])
+    items = discover(folder, InputSettings()).items
+    if any(format_of(item.name) != "image" for item in items):
+        raise UctkError(f"bench compares on still images, and {folder} has other files too.")
+    plan = Plan(next(iter(variants.values())), settings.passes or next(iter(variants.values())).spec.passes)
+    entries = []
+    if network is not None and plan.dropout is not None:
+        from uctk.bench.baselines import Plain, in_torch, loop_script
+
+        way, files = (
+            in_torch(Plain(network, False), plan.dropout, device),
+            [item.path for item in items[:: -(-len(items) // _LOOP_FILES)]],
+        )
+        entries.append(
+            Entry(
+                LOOP_SCRIPT,
+                lambda _: loop_script(way, plan.model.spec, files, scratch / str(next(counter))),
+                len(files),
+                plan.passes,
+            )
+        )
+
+    def score(path: Path, _: int) -> None:
+        score_folder(
+            folder, scratch / str(next(counter)), path, runtime=RuntimeSettings(plan.passes, device=device)
+        )  # type: ignore[arg-type]
+
+    for precision, model in variants.items():
+        if device == "cpu" or precision == "fp16" or len(variants) == 1:
+            model.write(scratch / f"{precision}.onnx")
+            entries.append(
+                Entry(
+                    f"uctk score {precision}",
+                    partial(score, scratch / f"{precision}.onnx"),
+                    len(items),
+                    plan.passes,
+                )
+            )
+    return entries
+
+
+def _with_ratios(results: list[dict[str, Any]], baseline: str) -> list[dict[str, Any]]:
+    loop = next((result["images_per_second"] for result in results if result["name"] == baseline), None)
+    return [result | {"times_the_loop": loop and result["images_per_second"] / loop} for result in results]
+
+
+def _release_gpu_memory(network: Any, device: str) -> None:
+    if network is not None and device == "cuda":
+        require("torch", "train", "bench").cuda.empty_cache()
+
+
+def benchmark(
+    model: PathLike | None = None, settings: BenchSettings = BenchSettings(), progress: Progress = silent
+) -> dict[str, Any]:
+    """Model-only latency and whole-folder speed, with the machine and the versions."""
+    file, gpu, started = ModelFile.read(model), find_gpu(), time.monotonic()
+    if settings.device == "cuda" and gpu is None:
+        raise UctkError("CUDA was asked for, but there is no GPU. Run `uctk doctor`.")
+    device, network = "cuda" if gpu and settings.device != "cpu" else "cpu", None
+    if settings.baselines and installed("segmentation_models_pytorch"):
+        from uctk.bench.baselines import plain_network
+
+        network = plain_network(file.spec, Path(settings.checkpoint) if settings.checkpoint else None)
+    elif settings.baselines:
+        log.warning("The baselines need the `train` extra, so only uctk is timed.")
+    variants, passes = _variants(file, settings), settings.passes or file.spec.passes
+    images, latency, skipped = probe_images(_PROBES, file.spec.channels, file.spec.size), [], []
+    for batch, multiple in _GPU_SWEEP if device == "cuda" else _GPU_SWEEP[:1]:
+        plan, entries = Plan(file, passes * multiple, batch), []
+        for name, make in _ways(variants, plan, network, device):
+            if device == "cuda" and time.monotonic() - started > settings.time_limit:
+                skipped.append(f"{name}, batch {batch}, {plan.passes} passes")
+            elif entry := _entry(name, make, plan, images):
+                entries.append(entry)
+            _release_gpu_memory(network, device)
+        seconds = settings.seconds or (1 if device == "cuda" else 5)
+        latency += _with_ratios(interleave(entries, seconds, progress), LOOP)
+        gpu = find_gpu()  # Its clocks under load.
+    folder = []
+    if settings.folder:
+        with tempfile.TemporaryDirectory() as scratch:
+            entries = _folder_entries(variants, network, device, settings, Path(scratch))
+            folder = _with_ratios(interleave(entries, 0, progress, warm_up=False), LOOP_SCRIPT)
+    member = file.spec.members[0]
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": {"hash": file.hash, "arch": member.arch, "encoder": member.encoder, "size": file.spec.size},
+        "device": device,
+        "machine": {
+            "cpu": platform.processor() or platform.machine(),
+            "cores": cores(),
+            "gpu": gpu and asdict(gpu),
+        },
+        "versions": versions(),
+        "latency": latency,
+        "folder": folder,
+        "skipped_for_time": skipped,
+    }

@@ -1,0 +1,1 @@
+"""Fits a model's flags to labelled data. Needs no torch."""

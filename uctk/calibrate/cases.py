@@ -1,0 +1,101 @@
+"""Runs a model over labelled inputs and keeps the little that the fits need."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from uctk import ood
+from uctk.errors import InputError, NoImageError, UctkError, some
+from uctk.io.masks import Labelling
+from uctk.metrics.overlap import Confusion
+from uctk.parallel import Progress, Timer
+from uctk.predict import Model
+from uctk.records import Array, Item, Scores
+from uctk.score.frames import Seen, run_frames
+from uctk.uncertainty import Evidence
+
+log = logging.getLogger(__name__)
+
+_PIXELS_PER_FRAME = 2048
+_MOST_PIXELS = 4_000_000
+
+
+@dataclass
+class Case:
+    """An image, a labelled frame of a clip, or a volume."""
+
+    item: int
+    scores: list[Scores]
+    dice: list[float]
+    descriptors: dict[str, Array]
+    """For each OOD method, a row for each frame."""
+    pixels: Array
+    """(K + 1, n): a sample of the probabilities, and their true labels."""
+
+
+@dataclass
+class _Frame:
+    evidence: Evidence
+    counts: Array
+    descriptors: dict[str, Array]
+    pixels: Array
+
+
+def collect(
+    model: Model, items: Sequence[Item], stride: int, labelling: Labelling, progress: Progress
+) -> list[Case]:
+    classes, rng = model.spec.classes, np.random.default_rng(0)
+    sample = rng.permutation(int(np.prod(model.spec.size)))[
+        : max(min(_PIXELS_PER_FRAME, _MOST_PIXELS // len(items)), 16)
+    ]
+
+    def use(seen: Seen) -> _Frame | None:
+        if seen.truth is None:
+            return None
+        found, pooled = seen.prediction, seen.prediction.pooled
+        counts = [
+            list(vars(Confusion.of(found.mask == k, seen.truth == k)).values())
+            for k in range(1, len(classes) + 1)
+        ]
+        labels = found.place.labels_to_grid(seen.truth).ravel()[sample]
+        pixels = np.vstack(
+            [pooled.probabilities.reshape(len(classes) + 1, -1)[:, sample], labels], dtype=np.float32
+        )
+        return _Frame(
+            found.evidence, np.array(counts), {m: ood.descriptor(m, pooled) for m in ood.GRAPH_OUTPUT}, pixels
+        )
+
+    def case(index: int, frames: list[_Frame]) -> Case:
+        return Case(
+            index,
+            reduce(add, (frame.evidence for frame in frames)).scores(classes),
+            [Confusion(*counts).dice for counts in np.sum([frame.counts for frame in frames], 0).tolist()],
+            {
+                method: np.stack([frame.descriptors[method] for frame in frames])
+                for method in ood.GRAPH_OUTPUT
+            },
+            np.hstack([frame.pixels[:, i :: len(frames)] for i, frame in enumerate(frames)]),
+        )
+
+    cases, failures = [], []
+    steps = run_frames(model, items, stride, labelling, use, Timer())
+    for index, (item, own) in enumerate(itertools.groupby(steps, lambda step: step.item)):
+        done = list(own)
+        frames = [step.outcome for step in done if isinstance(step.outcome, _Frame)]
+        if error := next((step.outcome for step in done if isinstance(step.outcome, InputError)), None):
+            failures += [] if isinstance(error, NoImageError) else [f"{item.name} ({error})"]
+        elif done[0].scan and done[0].scan.kind == "volume":
+            cases.append(case(index, frames))
+        else:
+            cases += [case(index, [frame]) for frame in frames]
+        progress("measuring", index + 1, len(items))
+    if failures and not cases:
+        raise UctkError(f"No input could be used: {some(failures, 3)}.")
+    if failures:
+        log.warning("%d input(s) could not be used and are left out: %s.", len(failures), some(failures, 3))
+    return cases

@@ -1,0 +1,88 @@
+"""The commands about this computer: engine, bench and doctor."""
+
+from pathlib import Path
+
+import click
+
+from uctk.cli import options
+from uctk.cli.console import Bar, say, say_table
+from uctk.settings import BenchSettings, RuntimeSettings
+
+
+@click.command()
+@click.argument("model", required=False, type=options.PATH)
+@click.option("--passes", type=int, help="Dropout passes. Default: the model's own.")
+@click.option("--batch-size", type=int, help="The largest batch. Default: what `score` uses.")
+def engine(model: Path | None, passes: int | None, batch_size: int | None) -> None:
+    """Build and check the TensorRT engine for this GPU, so that `score` finds it ready."""
+    from uctk.io.modelfile import ModelFile
+    from uctk.predict import Model
+    from uctk.runtime.engine import cached_engine
+
+    loaded = Model(
+        ModelFile.read(model), RuntimeSettings(passes, "tensorrt", "cuda", batch_size), concurrent=True
+    )
+    loaded.start()
+    say(f"The engine matches the CPU, and is cached as {cached_engine(loaded.plan)}")
+
+
+@click.command()
+@options.model
+@click.option("--json", "json_file", type=options.PATH, help="Write the results here, and a plot beside it.")
+@options.settings(settings=BenchSettings)
+def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -> None:
+    """Time uctk beside the usual ways of running dropout passes."""
+    from uctk.bench.run import benchmark
+    from uctk.io.files import check_output, write_json
+    from uctk.report.figures import benchmark_figure
+
+    if json_file:
+        check_output(json_file, ".json", [])
+    found = benchmark(model, settings, Bar())
+    machine, gpu = found["machine"], found["machine"]["gpu"] if found["device"] == "cuda" else None
+    title = (
+        f"{gpu['name']} at {gpu['sm_clock_mhz']} MHz, driver {gpu['driver']}"
+        if gpu
+        else f"{machine['cores']} CPU cores"
+    )
+    say(f"{found['model']['arch']} on {found['model']['encoder']}; {title}")
+    columns = {
+        "name": "model only",
+        "batch": "batch",
+        "passes": "S",
+        "p50_ms": "p50 ms",
+        "p95_ms": "p95 ms",
+        "p99_ms": "p99 ms",
+    }
+    speed = {"images_per_second": "images/s", "times_the_loop": "x loop"}
+    tables = {
+        "latency": columns | speed | ({"gpu_memory_mb": "GPU MB"} if gpu else {}),
+        "folder": {"name": "whole folder", "batch": "images"} | speed,
+    }
+    for key, shown in tables.items():
+        if found[key]:
+            say_table(list(shown.values()), [[row[column] for column in shown] for row in found[key]])
+    if skipped := found["skipped_for_time"]:
+        say(
+            f"{len(skipped)} setting(s) did not fit in --time-limit. Engines are cached, so a second run gets further."
+        )
+    if json_file:
+        write_json(json_file, found)
+        speeds = {
+            f"{r['name']}, batch {r['batch']}, S={r['passes']}": r["images_per_second"]
+            for r in found["latency"]
+        }
+        benchmark_figure(speeds, title, json_file.with_suffix(".png"))
+
+
+@click.command()
+def doctor() -> None:
+    """Try each backend, and say how to mend those that fail."""
+    from uctk.doctor import diagnose, versions
+
+    say(", ".join(f"{name} {version}" for name, version in versions().items()))
+    for check in diagnose():
+        say(f"{'ok' if check.ok else 'no'}  {check.subject}: {check.detail}")
+
+
+COMMANDS = (engine, bench, doctor)

@@ -1,0 +1,117 @@
+"""The commands that read folders of images: demo, score, evaluate and duplicates."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from uctk.cli import options
+from uctk.cli.console import Bar, say, say_table
+from uctk.settings import GroupSettings, InputSettings, OutputSettings, ReviewSettings, RuntimeSettings
+
+if TYPE_CHECKING:
+    from uctk.score.run import Summary
+
+SOME_FAILED = 1
+_SCORING = {
+    "runtime": RuntimeSettings,
+    "review": ReviewSettings,
+    "inputs": InputSettings,
+    "outputs": OutputSettings,
+}
+_ray = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, which must see INPUT and OUT.")
+
+
+def finish(summary: "Summary") -> None:
+    """Print the closing summary, and exit with 1 if any input failed."""
+    run, seconds = summary.run, summary.run["seconds"]
+    earlier = f" ({run['inputs'] - run['scored_now']} from an earlier run)" * (
+        run["scored_now"] < run["inputs"]
+    )
+    say(
+        f"Scored {run['inputs']} input(s){earlier} in {seconds['wall']:.1f} s with {run['backend']} on {run['device']}."
+    )
+    say("  " + ", ".join(f"{count} {status}" for status, count in summary.counts.items()))
+    if run["left_out"]:
+        say("  Left out: " + ", ".join(f"{count} {what}" for what, count in run["left_out"].items()))
+    if stages := [
+        f"{name} {seconds[name]:.1f}"
+        for name in ("decode", "inference", "measure", "write")
+        if name in seconds
+    ]:
+        say(f"  Seconds in each stage, summed over threads: {', '.join(stages)}")
+    for name, rule in run["rules"].items():
+        say(f"  {name}: {rule}")
+    for heading, rows in (("Most doubtful:", summary.worst), ("Errors:", summary.errors)):
+        if rows:
+            say(heading)
+        for row in rows:
+            frame = "" if row.frame is None else f", frame {row.frame}"
+            kind = f" ({row.name})" * (len(run["rules"]) > 1 and row.status != "error")
+            say(f"  {row.path}{frame}{kind}: {row.reason}")
+    if summary.metrics:
+        names = ("dice", "iou", "precision", "recall", "ece", "nll", "brier")
+        say_table(("", *names), [("mean", *(summary.metrics[name] for name in names))])
+    page = summary.output / "report.html"
+    say(f"Open {page}" if page.exists() else f"Results are in {summary.output}")
+    if summary.counts["error"]:
+        sys.exit(SOME_FAILED)
+
+
+@click.command()
+@options.output("The folder for the images and the results.", default="demo-output", show_default=True)
+def demo(output: Path) -> None:
+    """Score and evaluate simulated images with the bundled model."""
+    from uctk.demo import run_demo
+
+    finish(run_demo(output, Bar()))
+
+
+@click.command()
+@options.source
+@options.output("The folder for the results.")
+@options.model
+@_ray
+@options.settings(**_SCORING)
+def score(**arguments: Any) -> None:
+    """Write masks, entropy maps and a ranked list of doubtful results.
+
+    INPUT is a folder or one file. Running the same command again resumes.
+    """
+    from uctk.folders import score_folder
+
+    finish(score_folder(**arguments, progress=Bar()))
+
+
+@click.command()
+@options.source
+@options.output("The folder for the results.")
+@options.model
+@options.masks
+@_ray
+@options.settings(**_SCORING, groups=GroupSettings)
+def evaluate(**arguments: Any) -> None:
+    """Score, then compare with the true masks."""
+    from uctk.folders import evaluate_folder
+
+    finish(evaluate_folder(**arguments, progress=Bar()))
+
+
+@click.command()
+@options.source
+@options.output("The CSV file of pairs.")
+@options.settings(inputs=InputSettings)
+def duplicates(source: Path, output: Path, inputs: InputSettings) -> None:
+    """List pairs of images that show the same scan."""
+    from uctk.duplicates import find_duplicates
+    from uctk.io.files import check_output
+    from uctk.io.tables import write_table
+
+    check_output(output, ".csv", [Path(inputs.files)] if inputs.files else [])
+    pairs = find_duplicates(source, inputs, Bar())
+    write_table(output, ("a", "b", "similarity"), ({"a": a, "b": b, "similarity": s} for a, b, s in pairs))
+    say(f"Wrote {len(pairs)} pair(s) to {output}")
+
+
+COMMANDS = (demo, score, evaluate, duplicates)

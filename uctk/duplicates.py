@@ -1,0 +1,143 @@
+"""Finds near-duplicate images, and the groups that must stay on one side of a split."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from uctk.errors import InputError, UctkError, some
+from uctk.io.discover import discover
+from uctk.io.files import PathLike
+from uctk.io.scans import open_scan
+from uctk.io.tables import read_by_path
+from uctk.parallel import Progress, ordered_map, silent
+from uctk.records import Array, Item
+from uctk.settings import GroupSettings, InputSettings
+
+log = logging.getLogger(__name__)
+
+SIMILARITY = 0.7
+_SIDE = 16
+_EXHAUSTIVE, _LEAF, _TREES = 4096, 128, 32
+_VOLUME_PHASE = re.compile(r"(.+)_frame\d+\.nii(?:\.gz)?")
+
+
+def signature(pixels: Array) -> Array:
+    """A unit vector of the coarse structure. Gain, size, compression and callipers barely move it."""
+    small = cv2.resize(pixels, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).astype(np.float32)
+    small = small.reshape(_SIDE, _SIDE, -1).mean(2)
+    detail = small - cv2.GaussianBlur(small, (0, 0), 1.5)
+    # A scanner's black frame is the same in all its images, so it and its edge must not count.
+    framed = cv2.dilate((small < 4).astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
+    detail[framed] = 0
+    detail = np.tanh(detail / max(float(np.abs(detail).mean()), 0.1) / 2)
+    return np.asarray(detail.ravel() / max(float(np.linalg.norm(detail)), 1), np.float32)
+
+
+def _leaves(signatures: Array, rng: np.random.Generator) -> Iterator[Array]:
+    """Halve the set along random directions until the parts are small. Twins tend to stay together."""
+    depth = int(np.ceil(np.log2(len(signatures) / _LEAF)))
+    along = signatures @ rng.standard_normal((signatures.shape[1], depth), np.float32)
+    parts = [np.arange(len(signatures))]
+    for level in range(depth):
+        parts = [half for p in parts for half in np.array_split(p[np.argsort(along[p, level])], 2)]
+    return map(np.sort, parts)
+
+
+def similar_pairs(signatures: Array) -> dict[tuple[int, int], float]:
+    """Pairs of rows (i < j) with their similarity. Large sets cost n log n, not n squared."""
+    rng, pairs = np.random.default_rng(0), {}
+    leaves: Iterator[Array] = iter([np.arange(len(signatures))])
+    if len(signatures) > _EXHAUSTIVE:
+        leaves = (leaf for _ in range(_TREES) for leaf in _leaves(signatures, rng))
+    for leaf in leaves:
+        block = signatures[leaf]
+        similarity = np.triu(block @ block.T, 1)
+        i, j = np.nonzero(similarity > SIMILARITY)
+        pairs.update(
+            zip(zip(leaf[i].tolist(), leaf[j].tolist(), strict=True), similarity[i, j].tolist(), strict=True)
+        )
+    return pairs
+
+
+def describe(item: Item) -> tuple[Array, str | None]:
+    """An input's signature (a clip's is that of its first frame) and its patient, if it says."""
+    scan = open_scan(item)
+    if scan.kind == "volume":  # Slices of different people look alike, so only the name counts.
+        phase = _VOLUME_PHASE.fullmatch(item.name)
+        return np.zeros(_SIDE**2, np.float32), phase[1] if phase else None
+    return signature(next(scan.frames(1)).load()), scan.patient
+
+
+def _described(items: Sequence[Item], progress: Progress) -> tuple[Array, list[str | None]]:
+    def attempt(item: Item) -> tuple[Array, str | None] | None:
+        try:
+            return describe(item)
+        except InputError:
+            return None
+
+    signatures, unread = np.zeros((len(items), _SIDE**2), np.float32), []
+    patients: list[str | None] = [None] * len(items)
+    for index, found in enumerate(ordered_map(attempt, items)):
+        if found is None:
+            unread.append(items[index].name)
+        else:
+            signatures[index], patients[index] = found
+        progress("comparing", index + 1, len(items))
+    if unread:
+        log.warning("%d file(s) could not be read and were not compared: %s", len(unread), some(unread))
+    return signatures, patients
+
+
+def find_duplicates(
+    source: PathLike, inputs: InputSettings = InputSettings(), progress: Progress = silent
+) -> list[tuple[str, str, float]]:
+    """Pairs of paths that show the same scan, with their similarity, most alike first."""
+    items = discover(source, inputs).items
+    pairs = similar_pairs(_described(items, progress)[0])
+    return [
+        (items[i].name, items[j].name, pairs[i, j]) for i, j in sorted(pairs, key=lambda p: (-pairs[p], p))
+    ]
+
+
+def named_patients(names: list[str], settings: GroupSettings) -> list[str] | None:
+    if settings.groups and settings.group_pattern:
+        raise UctkError("Give either groups or group-pattern, not both.")
+    if settings.groups:
+        found, source = read_by_path(Path(settings.groups), names, settings.group_column), settings.groups
+    elif settings.group_pattern:
+        try:
+            pattern = re.compile(settings.group_pattern)
+        except re.error as error:
+            raise UctkError(f"group-pattern is not a regular expression: {error}") from error
+        matches = {name: pattern.search(name) for name in names}
+        found = {name: match[min(pattern.groups, 1)] for name, match in matches.items() if match}
+        source = "group-pattern"
+    else:
+        return None
+    if missing := [name for name in names if not found.get(name)]:
+        raise UctkError(f"{source} gives no patient for {some(missing)}.")
+    # Spreadsheets turn 007 into 7, and people mix cases. Joining too much cannot leak.
+    return [found[name].casefold().lstrip("0") or "0" for name in names]
+
+
+def independent_groups(items: Sequence[Item], settings: GroupSettings, progress: Progress = silent) -> Array:
+    """A number for each item. Items share one if a chain of patients and near-duplicates joins them."""
+    named = named_patients([item.name for item in items], settings)
+    signatures, stated = _described(items, progress)
+    first: dict[str, int] = {}
+    links = [(i, first.setdefault(patient, i)) for i, patient in enumerate(named or stated) if patient]
+    parent = list(range(len(items)))
+
+    def root(node: int) -> int:
+        while parent[node] != node:
+            parent[node] = node = parent[parent[node]]
+        return node
+
+    for a, b in (*links, *similar_pairs(signatures)):
+        low, high = sorted((root(a), root(b)))
+        parent[high] = low
+    return np.array([root(index) for index in range(len(items))])

@@ -1,0 +1,79 @@
+"""The steps of an export, in order."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from uctk.errors import UctkError
+from uctk.export import proof
+from uctk.export.quantise import quantise
+from uctk.export.sources import assemble
+from uctk.export.trace import trace
+from uctk.io.files import PathLike, check_output
+from uctk.io.modelfile import ModelFile
+from uctk.io.sample import sample_frames
+from uctk.nn import checkpoint
+from uctk.nn.graph import PooledGraph, rewritten
+from uctk.records import Bytes
+from uctk.settings import ExportSettings
+from uctk.simulate import probe_images
+from uctk.spec import Precision, Spec
+
+log = logging.getLogger(__name__)
+
+_SAMPLE, _FEWEST, _SIMULATED = 96, 4, 16
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    spec: Spec
+    """Its provenance holds the results of the checks."""
+
+
+def sample_images(folder: PathLike, spec: Spec) -> Bytes:
+    images = sample_frames(folder, _SAMPLE, spec.channels, spec.size, spec.spacing)
+    if len(images) < _FEWEST:
+        raise UctkError(f"{folder} has {len(images)} usable image(s), and {_FEWEST} are needed.")
+    return images
+
+
+def convert(exact: ModelFile, graph: PooledGraph, precision: Precision, calibration: Bytes) -> ModelFile:
+    """An fp32 model in another precision, unchecked."""
+    spec = replace(exact.spec, precision=precision)
+    return ModelFile(quantise(exact, calibration) if precision == "int8" else trace(graph, spec), spec)
+
+
+def export_model(
+    checkpoints: PathLike | Sequence[PathLike], output: PathLike, settings: ExportSettings = ExportSettings()
+) -> Exported:
+    """Write one model from a checkpoint, or an ensemble from several. A failed check writes nothing."""
+    paths = (
+        [Path(checkpoints)] if isinstance(checkpoints, str | os.PathLike) else list(map(Path, checkpoints))
+    )
+    check_output(Path(output), ".onnx", paths)
+    if settings.precision == "int8" and not settings.images:
+        raise UctkError("int8 needs typical images to calibrate on. Give their folder with --images.")
+    spec, networks = assemble([c for path in paths for c in checkpoint.read(path)], settings)
+    images = probe_images(_SIMULATED if settings.precision == "fp16" else 1, spec.channels, spec.size)
+    if settings.images and settings.precision != "fp32":
+        images = sample_images(settings.images, spec)
+    elif settings.precision == "fp16":
+        log.info("fp16 is checked on simulated images. Give --images to check it on your own.")
+
+    graph = PooledGraph(spec, [rewritten(network, spec.size) for network in networks])
+    model = exact = ModelFile(trace(graph, spec), spec)
+    proof.check_structure(exact)
+    checks: dict[str, object] = {"difference_from_torch": proof.check_against_torch(exact, networks)}
+    if settings.precision != "fp32":
+        used = len(images) // 3 if settings.precision == "int8" else 0
+        model = convert(exact, graph, settings.precision, images[:used])
+        proof.check_structure(model)
+        checks["against_fp32"] = proof.check_precision(model, exact, images[used:])
+    model.spec = replace(model.spec, provenance=spec.provenance | checks)
+    model.write(Path(output))
+    return Exported(Path(output), model.spec)

@@ -1,0 +1,41 @@
+"""The API behind `uctk score` and `uctk evaluate`."""
+
+from functools import partial
+from pathlib import Path
+
+from uctk.cluster import score_on_ray
+from uctk.io.discover import discover, warn_of_unpaired
+from uctk.io.files import PathLike
+from uctk.io.layout import Layout
+from uctk.io.modelfile import ModelFile
+from uctk.parallel import Progress, silent
+from uctk.score.run import Job, Summary, run_job, score_here
+from uctk.settings import GroupSettings, InputSettings, OutputSettings, ReviewSettings, RuntimeSettings
+
+
+def score_folder(
+    source: PathLike,
+    output: PathLike,
+    model: PathLike | None = None,
+    *,
+    evaluate: bool = False,
+    masks: PathLike | None = None,
+    runtime: RuntimeSettings = RuntimeSettings(),
+    review: ReviewSettings = ReviewSettings(),
+    inputs: InputSettings = InputSettings(),
+    outputs: OutputSettings = OutputSettings(),
+    groups: GroupSettings = GroupSettings(),
+    ray: str | None = None,
+    progress: Progress = silent,
+) -> Summary:
+    """Score a folder or one file, going on from where an earlier run in `output` stopped."""
+    file = ModelFile.read(model)
+    listing = discover(source, inputs, masks, labelled=evaluate, channels=file.spec.channels)
+    if evaluate:
+        warn_of_unpaired(listing.items)
+    job = Job(file, Layout(Path(output).absolute()), evaluate, runtime, inputs, outputs, review, groups)
+    return run_job(job, listing, progress, partial(score_on_ray, ray) if ray else score_here)
+
+
+evaluate_folder = partial(score_folder, evaluate=True)
+"""Score, then compare with the true masks."""

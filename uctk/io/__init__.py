@@ -1,0 +1,1 @@
+"""Files: finding them, reading them and writing them safely."""

@@ -1,0 +1,1 @@
+"""Measures of masks, probabilities and rankings against the truth."""

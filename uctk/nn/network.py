@@ -1,0 +1,144 @@
+"""An smp model with dropout masks as an argument. What precedes the first dropout runs once."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import segmentation_models_pytorch as smp
+import torch
+from torch import Tensor, nn
+
+from uctk.errors import UctkError, first_line
+from uctk.nn.passes import drop
+from uctk.spec import Member, Spec
+
+ARCHITECTURES = tuple(smp.MODEL_ARCHITECTURES_MAPPING)
+_SEGNET_STAGES = 3
+
+
+def build_smp(member: Member, pretrained: bool = False) -> Any:
+    """The plain smp model. Only with `pretrained` is anything downloaded."""
+    if member.arch not in ARCHITECTURES:
+        raise UctkError(f"Unknown architecture {member.arch!r}. Choose from {', '.join(ARCHITECTURES)}.")
+    from_timm = member.encoder.startswith("tu-")
+    weights = (True if from_timm else "imagenet") if pretrained else None
+    try:
+        return smp.create_model(
+            member.arch, member.encoder, weights, member.in_channels, member.logits, **member.options
+        )
+    except Exception as error:  # smp, timm and the hub each have their own kinds
+        if pretrained:
+            build_smp(member)
+            raise UctkError(
+                f"ImageNet weights for {member.encoder} could not be loaded ({first_line(error)}). "
+                "Give a file with --encoder-weights, or `none` for a random start."
+            ) from error
+        if isinstance(error, KeyError) or "Unknown model" in str(error):
+            raise UctkError(
+                f"Unknown encoder {member.encoder!r}. Use an smp name such as resnet34, "
+                "or a timm name after tu-, such as tu-efficientnet_b2."
+            ) from error
+        raise UctkError(f"{member.arch} cannot be built on {member.encoder}: {first_line(error)}") from error
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    """(S * N, logits, H, W)"""
+    encoded: list[Tensor]
+    """The encoder's maps, deepest last."""
+    decoded: Tensor
+    """The decoder's last map."""
+
+
+class Network(nn.Module):
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, spec: Spec, member: Member, model: Any = None) -> None:
+        super().__init__()
+        self.member, self.sites = member, spec.dropout_sites
+        self.model: Any = build_smp(member) if model is None else model
+        self.model.segmentation_head[-1] = nn.Identity()  # an activation, if the user had one
+        self.layout = torch.channels_last
+        self.shares_skips = False
+        """Whether the decoder takes skips that have not been repeated for each pass."""
+        for name, values in (("mean", member.mean), ("scale", [1 / (255 * 255 * s) for s in member.std])):
+            self.register_buffer(name, 255 * torch.tensor(values).reshape(1, -1, 1, 1), persistent=False)
+        self._inner_sites: list[str] = []
+        self._feature_sites: list[int] = []
+        self.widths = self._find_sites(spec.size)
+        """Channels of each dropout site."""
+
+    def _find_sites(self, size: tuple[int, int]) -> list[int]:
+        """Run once, to see the maps' widths and which modules make them."""
+        if self.sites == "segnet" and self.member.arch != "unet":
+            raise UctkError("Dropout as in Bayesian SegNet needs the unet architecture.")
+        made: list[tuple[str, Any]] = []
+        self.model.eval()
+        with ExitStack() as hooks, torch.no_grad():
+            for name, module in self.model.named_modules() if self.sites == "segnet" else ():
+                hooks.enter_context(
+                    module.register_forward_hook(lambda m, i, out, n=name: made.append((n, out)))
+                )
+            image = torch.zeros(1, self.member.in_channels, *size)
+            try:
+                self.model.check_input_shape(image)
+                encoded = self.model.encoder(image)
+                if self.member.arch == "dpt":
+                    encoded = encoded[0]
+                elif self.sites == "segnet":
+                    self.model.decoder(encoded)
+            except (RuntimeError, AssertionError) as error:
+                raise UctkError(
+                    f"The size {size[0]},{size[1]} does not suit this network: {first_line(error)}"
+                ) from error
+        if self.sites != "segnet":
+            # The first map is the image itself, and some encoders have an empty one after it.
+            skips = range(1, len(encoded) - 1) if self.sites == "skips" else ()
+            self._feature_sites = [i for i in (*skips, len(encoded) - 1) if encoded[i].shape[1]]
+            return [encoded[i].shape[1] for i in self._feature_sites]
+        makers = {id(out): name for name, out in made}  # The outermost module finishes last.
+        if any(id(stage) not in makers for stage in encoded[-_SEGNET_STAGES:]):
+            raise UctkError(f"Dropout cannot be put inside {self.member.encoder}. Use `skips` instead.")
+        self._inner_sites = [makers[id(stage)] for stage in encoded[-_SEGNET_STAGES:]]
+        self._inner_sites += [f"decoder.blocks.{i}" for i in range(_SEGNET_STAGES)]
+        return [dict(made)[name].shape[1] for name in self._inner_sites]
+
+    def forward(self, image: Tensor, keep: Tensor | None = None) -> Output:
+        """`image` is (N, C, H, W) from 0 to 255. `keep` is (S, N or 1, sum(widths)), or None."""
+        images = image.shape[0]
+        masks: Sequence[Tensor] = ()
+        if keep is not None:
+            ends = [sum(self.widths[: i + 1]) for i in range(len(self.widths))]
+            masks = [keep[..., end - width : end] for end, width in zip(ends, self.widths, strict=True)]
+        x = (image.to(self.mean.dtype) - self.mean) * self.scale
+        if not torch.compiler.is_exporting():
+            x = x.contiguous(memory_format=self.layout)
+        with ExitStack() as hooks:
+            for name, mask in zip(self._inner_sites, masks, strict=False):
+                site = self.model.get_submodule(name)
+                hooks.enter_context(
+                    site.register_forward_hook(lambda m, i, out, k=mask: drop(out, k, images))
+                )
+            encoded, *tokens = self.model.encoder(x) if self.member.arch == "dpt" else [self.model.encoder(x)]
+            maps = list(encoded)
+            for index, mask in zip(self._feature_sites, masks, strict=False):
+                maps[index] = drop(maps[index], mask, images)
+            if keep is not None and not self.shares_skips:
+                maps = [_repeat(m, keep.shape[0], images) for m in maps]
+                tokens = [[_repeat(t, keep.shape[0], images) for t in group] for group in tokens]
+            decoded = self.model.decoder(maps, *tokens)
+        return Output(self.model.segmentation_head(decoded), list(encoded), decoded)
+
+    def random_masks(self, rate: float, passes: int, images: int) -> Tensor | None:
+        """Fresh masks for each image, as in training."""
+        if not rate:
+            return None
+        ones = torch.ones(passes, images, sum(self.widths), device=self.mean.device)
+        return nn.functional.dropout(ones, rate)
+
+
+def _repeat(x: Any, passes: int, images: int) -> Any:
+    if x is None or x.shape[1] == 0:
+        return x if x is None else x.new_zeros(passes * images, *x.shape[1:])
+    return x.unflatten(0, (-1, images)).expand(passes, images, *x.shape[1:]).flatten(0, 1)

@@ -1,0 +1,1 @@
+"""Inference backends. Each turns a Plan into a Runtime; `choose` picks one."""

@@ -1,0 +1,83 @@
+"""What every backend is given, and what it gives back."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from uctk.io.modelfile import ModelFile
+from uctk.records import Array, Bytes, Pooled
+from uctk.uncertainty import dropout_masks
+
+OUTPUTS = tuple(field.name for field in dataclasses.fields(Pooled))
+CORE_OUTPUTS = OUTPUTS[:4]
+GPU_BATCH, GPU_LANES = 8, 2
+
+Lane = Callable[[Bytes], dict[str, Array]]
+"""Runs 1 to `batch` images, (n, C, h, w). Its results are the caller's to keep. One thread at a time."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A model with its shapes fixed."""
+
+    model: ModelFile
+    passes: int
+    batch: int = 1
+    outputs: tuple[str, ...] = CORE_OUTPUTS
+    concurrent: bool = False
+    """Favour throughput over the latency of one image."""
+    threads: int | None = None
+    """CPU threads. None: one for each core."""
+
+    @cached_property
+    def dropout(self) -> Array | None:
+        spec = self.model.spec
+        return (
+            dropout_masks(spec.dropout, spec.dropout_width, self.passes, spec.seed)
+            if spec.dropout_width
+            else None
+        )
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        image = {"image": (self.batch, self.model.spec.channels, *self.model.spec.size)}
+        return image if self.dropout is None else image | {"dropout": self.dropout.shape}
+
+    def feed(self, images: Bytes) -> dict[str, Array]:
+        """The graph's inputs. A short batch is filled up with its last image."""
+        if len(images) < self.batch:
+            images = images[[min(index, len(images) - 1) for index in range(self.batch)]]
+        return {"image": images} if self.dropout is None else {"image": images, "dropout": self.dropout}
+
+    def blank(self) -> dict[str, Array]:
+        """Inputs with black images, to make buffers from."""
+        return self.feed(np.zeros(self.shapes["image"], np.uint8))
+
+    def graph(self) -> bytes:
+        """The ONNX file without the work that leads only to outputs that are not wanted."""
+        proto = copy.deepcopy(self.model.proto)
+        needed = set(self.outputs)
+        for index in reversed(range(len(proto.graph.node))):
+            if needed.isdisjoint(proto.graph.node[index].output):
+                del proto.graph.node[index]
+            else:
+                needed.update(proto.graph.node[index].input)
+        outputs: dict[str, onnx.ValueInfoProto] = {o.name: o for o in self.model.proto.graph.output}
+        del proto.graph.output[:]
+        proto.graph.output.extend(outputs[name] for name in self.outputs)
+        return bytes(proto.SerializeToString())
+
+
+@dataclass
+class Runtime:
+    """A backend that is ready. Its lanes can run at the same time."""
+
+    backend: str
+    device: str
+    version: str
+    lanes: list[Lane]

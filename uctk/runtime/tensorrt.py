@@ -1,0 +1,85 @@
+"""Runs a TensorRT engine. Each lane has its own stream, so one's copies overlap another's compute."""
+
+import logging
+import weakref
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from uctk.records import Array, Bytes
+from uctk.runtime.cuda import Buffer, Cuda, capture
+from uctk.runtime.engine import cached_engine, failure, load_tensorrt, logger
+from uctk.runtime.plan import GPU_LANES, Plan, Runtime
+
+log = logging.getLogger(__name__)
+
+
+class EngineLane:
+    """A CUDA graph fixes shapes and addresses, so every call runs a full batch in the same buffers."""
+
+    def __init__(self, trt: Any, runtime: Any, engine: Any, plan: Plan) -> None:
+        self._trt, self._cuda, self._plan = trt, Cuda(), plan
+        cuda, owner = self._cuda, ExitStack()
+        weakref.finalize(self, owner.close)
+        self._context = engine.create_execution_context()
+        if self._context is None:
+            raise failure(trt, "make an execution context (try a smaller --batch-size)")
+        self._parents = engine, runtime  # They must outlive the context.
+        self._stream = cuda("cudaStreamCreateWithFlags", cuda.api.cudaStreamNonBlocking)
+        owner.callback(cuda.api.cudaStreamDestroy, self._stream)
+        for name, shape in plan.shapes.items():
+            if not self._context.set_input_shape(name, shape):
+                raise failure(trt, f"set the shape of {name}")
+        self._buffers: dict[str, Buffer] = {}
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            shape, dtype = (
+                tuple(self._context.get_tensor_shape(name)),
+                trt.nptype(engine.get_tensor_dtype(name)),
+            )
+            self._buffers[name] = Buffer(cuda, shape, dtype, owner)
+            if not self._context.set_tensor_address(name, self._buffers[name].address):
+                raise failure(trt, f"bind {name}")
+        for name, values in plan.blank().items():
+            np.copyto(self._buffers[name].host, values)
+            self._buffers[name].upload(self._stream)
+        # The first run does set-up work that a capture must not hold.
+        self._graph = None
+        self._launch()
+        cuda("cudaStreamSynchronize", self._stream)
+        self._graph = capture(cuda, self._stream, self._enqueue, owner)
+        if self._graph is None:
+            log.warning("The engine could not be captured as a CUDA graph, and runs without one.")
+
+    def _enqueue(self) -> bool:
+        return bool(self._context.execute_async_v3(int(self._stream)))
+
+    def _launch(self) -> None:
+        if self._graph is not None:
+            self._cuda("cudaGraphLaunch", self._graph, self._stream)
+        elif not self._enqueue():
+            raise failure(self._trt, "run the engine")
+
+    def __call__(self, images: Bytes) -> dict[str, Array]:
+        self._buffers["image"].host[: len(images)] = images
+        self._buffers["image"].upload(self._stream)
+        self._launch()
+        for name in self._plan.outputs:
+            self._buffers[name].download(self._stream)
+        self._cuda("cudaStreamSynchronize", self._stream)
+        return {name: self._buffers[name].host[: len(images)].copy() for name in self._plan.outputs}
+
+
+def open_runtime(plan: Plan) -> Runtime:
+    trt = load_tensorrt()
+    path = cached_engine(plan)
+    runtime = trt.Runtime(logger(trt))
+    engine = runtime.deserialize_cuda_engine(path.read_bytes())
+    if engine is None:  # The cached file is damaged.
+        engine = runtime.deserialize_cuda_engine(cached_engine(plan, rebuild=True).read_bytes())
+    if engine is None:
+        raise failure(trt, "load the engine")
+    lanes = GPU_LANES if plan.concurrent else 1
+    return Runtime(
+        "tensorrt", "cuda", trt.__version__, [EngineLane(trt, runtime, engine, plan) for _ in range(lanes)]
+    )

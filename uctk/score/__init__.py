@@ -1,0 +1,1 @@
+"""Folders in; masks, entropy maps, tables and the review page out."""

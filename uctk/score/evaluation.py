@@ -1,0 +1,170 @@
+"""metrics.json, from the rows and pixel counts of a labelled run."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from uctk.metrics import ranking
+from uctk.metrics.calibration import BINS, BOX_MARGIN, Reliability
+from uctk.records import Array, Row
+
+FORMAT_VERSION = 1
+_MEANS = ("dice", "iou", "precision", "recall", "hd95_px", "hd95_mm")
+_NUMBERS = (*_MEANS, *ranking.DIRECTIONS, "true_px", "area_px", "predicted_dice_low", "predicted_dice_high")
+
+
+def _mean(values: Array) -> float | None:
+    """Of the values that exist."""
+    known = values[~np.isnan(values)] if values.dtype.kind == "f" else values
+    return float(known.mean()) if len(known) else None
+
+
+class Table:
+    """The compared rows as columns. A value that does not exist is NaN."""
+
+    def __init__(self, columns: dict[str, Array]) -> None:
+        self.columns = columns
+
+    @staticmethod
+    def of(rows: Iterable[Row], patients: Mapping[str, str]) -> "Table":
+        lists = defaultdict(list)
+        for row in rows:
+            if row.dice is not None:
+                labels = {
+                    "case": patients.get(row.path, row.path),
+                    "folder": _folder(row.path),
+                    "class": row.name,
+                    "status": row.status,
+                }
+                for name, value in (labels | {name: getattr(row, name) for name in _NUMBERS}).items():
+                    lists[name].append(value)
+        names = (*_NUMBERS, "case", "folder", "class", "status")
+        return Table({name: np.array(lists[name], float if name in _NUMBERS else object) for name in names})
+
+    def __getitem__(self, name: str) -> Array:
+        return self.columns[name]
+
+    def where(self, keep: Array) -> "Table":
+        return Table({name: values[keep] for name, values in self.columns.items()})
+
+    def split(self, name: str) -> dict[str, "Table"]:
+        rows = defaultdict(list)
+        for index, value in enumerate(self[name]):
+            rows[value].append(index)
+        return {value: self.where(np.array(own)) for value, own in rows.items()}
+
+    @property
+    def with_masks(self) -> "Table":
+        return self.where(~np.isnan(self["segment_entropy"]))
+
+    @property
+    def confidences(self) -> dict[str, Array]:
+        """Each score that all rows have, as a confidence."""
+        signed = {name: sign * self[name] for name, sign in ranking.DIRECTIONS.items()}
+        return {name: values for name, values in signed.items() if len(values) and not np.isnan(values).any()}
+
+
+def _folder(path: str) -> str:
+    return path.rpartition("/")[0] or "."
+
+
+def _overlap(table: Table) -> dict[str, Any]:
+    present = table["true_px"] > 0
+    return {
+        "rows": len(present),
+        **{name: _mean(table[name]) for name in _MEANS},
+        "dice_where_present": _mean(table["dice"][present]),
+        "missed_share": _mean(table["area_px"][present] == 0),
+        "false_alarm_share": _mean(table["area_px"][~present] > 0),
+    }
+
+
+def _pixels(counts: Mapping[str, Reliability]) -> dict[str, float | None]:
+    box = counts["box"].summary()
+    return counts["image"].summary() | {f"{name}_box": value for name, value in box.items()}
+
+
+def _flags(table: Table, min_dice: float) -> dict[str, Any]:
+    masks = table.with_masks
+    dice, entropy, logit = masks["dice"], masks["segment_entropy"], ranking.logit(masks["dice"])
+    scores = {
+        name: {
+            "aurc": ranking.aurc(confidence, dice),
+            "excess_aurc": ranking.excess_aurc(confidence, dice),
+            "excess_aurc_interval": ranking.bootstrap(
+                lambda i, c=confidence: ranking.excess_aurc(c[i], dice[i]), masks["case"]
+            ),  # type: ignore[misc]
+            "auroc": ranking.auroc(-confidence, dice < min_dice),
+        }
+        for name, confidence in masks.confidences.items()
+    }
+    bounded = masks.where(~np.isnan(masks["predicted_dice_low"]))
+    return {
+        "min_dice": min_dice,
+        "accepted_share": _mean(table["status"] == "ok"),
+        "bad_share_of_accepted": _mean(table["dice"][table["status"] == "ok"] < min_dice),
+        "scores": scores,
+        "random_aurc": _mean(1 - dice),
+        "ideal_aurc": ranking.aurc(dice, dice) if len(dice) else None,
+        "entropy_logit_dice_r": ranking.pearson(entropy, logit),
+        "entropy_logit_dice_r_interval": ranking.bootstrap(
+            lambda i: ranking.pearson(entropy[i], logit[i]), masks["case"]
+        ),
+        "predicted_dice_mae": _mean(np.abs(masks["predicted_dice"] - dice)),
+        "predicted_dice_coverage": _mean(
+            (bounded["predicted_dice_low"] <= bounded["dice"])
+            & (bounded["dice"] <= bounded["predicted_dice_high"])
+        ),
+    }
+
+
+def _pixel_intervals(cases: Sequence[Reliability]) -> dict[str, Any]:
+    # ECE needs only each bin's gap, so a case is one short row.
+    sums = np.array([[*(c.correct - c.confidence), *c.losses, c.pixels.sum()] for c in cases]).reshape(
+        -1, BINS + 3
+    )
+
+    def statistic(name: str, rows: Array) -> float:
+        *gaps, nll, brier, pixels = np.bincount(rows, minlength=len(sums)) @ sums
+        return float({"ece": np.abs(gaps).sum(), "nll": nll, "brier": brier}[name] / pixels)
+
+    return {
+        name: ranking.bootstrap(lambda i, n=name: statistic(n, i), np.arange(len(sums)))
+        for name in ("ece", "nll", "brier")
+    }  # type: ignore[misc]
+
+
+def summarise(
+    table: Table,
+    counts: Iterable[tuple[str, dict[str, Reliability]]],
+    patients: Mapping[str, str],
+    min_dice: float,
+) -> tuple[dict[str, Any], dict[str, Reliability]]:
+    """The metrics, and the pooled counts behind ECE."""
+    pooled: dict[str, Reliability] = defaultdict(Reliability)
+    by_case: dict[str, Reliability] = defaultdict(Reliability)
+    by_folder: dict[str, dict[str, Reliability]] = defaultdict(lambda: defaultdict(Reliability))
+    for path, own in counts:
+        by_case[patients.get(path, path)] += own["image"]
+        for key, value in own.items():
+            pooled[key] += value
+            by_folder[_folder(path)][key] += value
+    intervals = {
+        name: ranking.bootstrap(lambda i, n=name: _mean(table[n][i]), table["case"]) for name in _MEANS
+    }  # type: ignore[misc]
+    metrics = {
+        "format_version": FORMAT_VERSION,
+        **_overlap(table),
+        **_pixels(pooled),
+        "bins": BINS,
+        "box_margin_px": BOX_MARGIN,
+        "intervals": intervals | _pixel_intervals(list(by_case.values())),
+        "flags": _flags(table, min_dice),
+        "by_class": {name: _overlap(part) for name, part in table.split("class").items()},
+        "by_folder": {
+            name: _overlap(part) | _pixels(by_folder[name]) for name, part in table.split("folder").items()
+        },
+    }
+    return metrics, pooled

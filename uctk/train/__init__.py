@@ -1,0 +1,5 @@
+"""Training. Needs the `train` extra."""
+
+from uctk.errors import require
+
+require("segmentation_models_pytorch", "train", "Training")

@@ -1,0 +1,161 @@
+"""Labelled frames on the model's grid, and the batches drawn from them."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from uctk.augment import augment
+from uctk.errors import InputError, NoImageError, UctkError
+from uctk.io.discover import discover
+from uctk.io.files import PathLike
+from uctk.io.masks import MAX_CLASSES, Labelling, Truth, parse_values
+from uctk.io.scans import open_scan
+from uctk.parallel import Progress, ordered_map
+from uctk.preprocess import Placement
+from uctk.records import Array, Item
+from uctk.settings import InputSettings, TrainSettings
+
+_MOST_NAMED = 20
+_MOST_COPIES = 5
+
+
+@dataclass
+class Dataset:
+    items: list[Item]
+    frames: Array
+    """(frames, channels + 1, h, w), the last plane being labels. It is mapped from a file."""
+    owner: Array
+    """The index of each frame's item."""
+    present: Array
+    """(frames, K - 1): which foreground classes a frame shows."""
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        more = f"\n  and {len(problems) - _MOST_NAMED} more" if len(problems) > _MOST_NAMED else ""
+        listed = "\n  ".join(problems[:_MOST_NAMED])
+        raise UctkError(f"{len(problems)} file(s) cannot be trained on. Mend or move them:\n  {listed}{more}")
+
+
+def _list(
+    sources: Sequence[PathLike], masks: Sequence[PathLike], inputs: InputSettings, channels: int | None
+) -> tuple[list[Item], list[str]]:
+    """All datasets' items, named from the folder that holds them all, and the masks with no image."""
+    if masks and len(masks) != len(sources):
+        raise UctkError(f"Give --masks once for each of the {len(sources)} datasets, or not at all.")
+    listings = [
+        discover(source, inputs, masks[i] if masks else None, labelled=True, channels=channels)
+        for i, source in enumerate(sources)
+    ]
+    root = Path(os.path.commonpath([os.path.abspath(listing.items[0].root) for listing in listings]))
+
+    def moved(item: Item, names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(Path(os.path.relpath(item.root / name, root)).as_posix() for name in names)
+
+    items = {
+        item.path: dataclasses.replace(
+            item,
+            root=root,
+            name=moved(item, [item.name])[0],
+            more_channels=moved(item, item.more_channels),
+            masks=tuple(str(item.root / mask) for mask in item.masks),
+        )
+        for listing in listings
+        for item in listing.items
+    }
+    return list(items.values()), [mask for listing in listings for mask in listing.stray_masks]
+
+
+def load_dataset(
+    sources: Sequence[PathLike],
+    masks: Sequence[PathLike],
+    settings: TrainSettings,
+    inputs: InputSettings,
+    progress: Progress,
+) -> Dataset:
+    """Read everything once. Each file that cannot be used is named before training starts."""
+    listed, stray = _list(sources, masks, inputs, settings.channels)
+    size = settings.size[0], settings.size[-1]
+    classes = len(settings.classes) if settings.classes else len(inputs.mask_values[1:]) or None
+    labelling = Labelling(classes, parse_values(inputs.mask_values))
+
+    def read(item: Item) -> list[Array] | InputError:
+        try:
+            scan = open_scan(item)
+            if not (item.masks or item.blank):
+                raise InputError("no mask was found for it; see --unpaired")
+            truth, place = Truth(item, scan, labelling), Placement.of(scan.geometry, size, settings.spacing)
+            channels = settings.channels or scan.channels or 1
+            return [
+                np.concatenate(
+                    [place.image_to_grid(frame.load(), channels), place.labels_to_grid(labels)[None]]
+                )
+                for frame in scan.frames(inputs.stride)
+                if (labels := truth.labels(frame.index)) is not None
+            ]
+        except InputError as error:
+            return error
+
+    problems = [f"{mask}: no image was found for this mask" for mask in stray]
+    items: list[Item] = []
+    owner, present, shape = [], [], None
+    with tempfile.TemporaryFile() as store:
+        for done, (item, frames) in enumerate(zip(listed, ordered_map(read, listed), strict=True), start=1):
+            progress("reading", done, len(listed))
+            if isinstance(frames, InputError):
+                problems += [] if isinstance(frames, NoImageError) else [f"{item.name}: {frames}"]
+            elif frames and frames[0].shape != (shape := shape or frames[0].shape):
+                problems.append(f"{item.name}: it has {len(frames[0]) - 1} channel(s), others {shape[0] - 1}")
+            elif frames:
+                for frame in frames:
+                    store.write(frame.data)
+                    owner.append(len(items))
+                    present.append(np.bincount(frame[-1].ravel(), minlength=MAX_CLASSES + 1)[1:] > 0)
+                items.append(item)
+        _refuse(problems)
+        if shape is None or not np.any(present):
+            raise UctkError("Every mask is empty, so there is nothing to learn.")
+        store.flush()
+        mapped = np.memmap(store, np.uint8, "r", shape=(len(owner), *shape))
+    classes = classes or int(np.flatnonzero(np.any(present, 0))[-1]) + 1
+    return Dataset(items, mapped, np.array(owner), np.array(present)[:, :classes])
+
+
+def copies(present: Array) -> Array:
+    """How often each frame is drawn in an epoch: the square root of its rarest class's scarcity."""
+    counts = present.sum(0)
+    factors = np.sqrt(counts.max() / counts.clip(1)).clip(1, _MOST_COPIES)
+    return np.asarray((present * factors).max(1).clip(1))
+
+
+class Batches:
+    """Augmented batches that depend only on the seed and the epoch, so that a run can resume."""
+
+    def __init__(self, data: Dataset, rows: Array, settings: TrainSettings, seed: int) -> None:
+        self._data, self._rows, self._settings, self._seed = data, rows, settings, seed
+        weights = copies(data.present[rows]) if settings.balance else np.ones(len(rows))
+        self._bounds = np.cumsum(weights)
+        self.steps = max(round(self._bounds[-1] / settings.batch_size), 1)
+
+    def _batch(self, rows: Array, rng: np.random.Generator) -> Array:
+        batch = np.array(self._data.frames[rows])
+        for frame in batch:
+            image = np.ascontiguousarray(frame[:-1].transpose(1, 2, 0))
+            image, frame[-1] = augment(image, frame[-1], self._settings.augment, rng)
+            frame[:-1] = image.transpose(2, 0, 1)
+        return batch
+
+    def epoch(self, epoch: int, threads: int) -> Iterator[Array]:
+        rng = np.random.default_rng([self._seed, epoch])
+        draws = self.steps * self._settings.batch_size
+        # Evenly spaced draws give each frame its number of copies to within one.
+        marks = (np.arange(draws) + rng.random()) * self._bounds[-1] / draws
+        rows = rng.permutation(self._rows[np.searchsorted(self._bounds, marks)]).reshape(self.steps, -1)
+        return ordered_map(
+            lambda job: self._batch(*job), zip(rows, rng.spawn(self.steps), strict=True), threads
+        )

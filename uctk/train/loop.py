@@ -1,0 +1,163 @@
+"""The one training loop. What it minimises is an argument."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from uctk.errors import UctkError
+from uctk.io.files import atomic
+from uctk.metrics.overlap import Confusion
+from uctk.nn.device import half_type, pick_device
+from uctk.nn.network import Network
+from uctk.nn.passes import probabilities
+from uctk.nn.unet import rewrite_for_training
+from uctk.parallel import Progress, Timer, cores
+from uctk.records import Array
+from uctk.settings import TrainSettings
+from uctk.train.data import Batches, Dataset
+from uctk.train.losses import one_hot, segmentation_loss
+
+log = logging.getLogger(__name__)
+
+Objective = Callable[[Network, Tensor, Tensor], Tensor]
+"""The loss of a network on (N, C, H, W) images and (N, H, W) labels."""
+Epoch = dict[str, float | None]
+
+_WARM_UP = 0.05
+_MAX_GRADIENT_NORM = 1.0
+_TEACHER_SHARE = 0.5
+
+
+class _Float32Conv(torch.nn.Conv2d):
+    """oneDNN's bf16 weight gradient for wide depthwise kernels takes up to nine times fp32's time."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(x.float()).to(x.dtype)
+
+
+def _speed_up(network: Network, device: torch.device) -> Network:
+    for module in network.modules() if device.type == "cpu" else ():
+        if type(module) is torch.nn.Conv2d and module.groups > 1 and module.kernel_size[0] > 3:
+            module.__class__ = _Float32Conv
+    return rewrite_for_training(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+
+@dataclass
+class Supervised:
+    """The segmentation loss. Teachers, if any, supply half of each target."""
+
+    settings: TrainSettings
+    classes: int
+    teachers: Sequence[Network] = ()
+    teacher_size: tuple[int, int] | None = None
+
+    def __call__(self, network: Network, images: Tensor, labels: Tensor) -> Tensor:
+        target = one_hot(labels, self.classes)
+        if self.teachers:
+            with torch.no_grad():
+                shown = interpolate(images.float(), self.teacher_size, mode="bilinear", antialias=True)
+                soft = torch.stack([probabilities(t(shown).logits) for t in self.teachers]).mean(0)
+                target = target.lerp(interpolate(soft, labels.shape[1:], mode="bilinear"), _TEACHER_SHARE)
+        keep = network.random_masks(self.settings.dropout, 1, len(images))
+        return segmentation_loss(
+            network(images, keep).logits, target, self.settings.loss, self.settings.presence
+        )
+
+
+class Trainer:
+    def __init__(self, network: Network, objective: Objective, settings: TrainSettings) -> None:
+        self.device = pick_device(settings.device)
+        self.network = _speed_up(network, self.device)
+        self._objective, self._settings = objective, settings
+        self._half = half_type(self.device) if settings.mixed_precision else None
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=self._half == torch.float16)
+        encoder = set(network.model.encoder.parameters())
+        groups = [
+            {"params": [p for p in network.parameters() if (p in encoder) == inside], "share": share}
+            for inside, share in ((True, settings.encoder_rate), (False, 1.0))
+        ]
+        self._optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self._half, enabled=self._half is not None)
+
+    def step(self, batch: Array, elapsed: float) -> Tensor:
+        """One update, with `elapsed` as the share of all training that is then done."""
+        rate = min(elapsed / _WARM_UP, 1) * (1 + math.cos(math.pi * elapsed)) / 2
+        for group in self._optimizer.param_groups:
+            group["lr"] = self._settings.learning_rate * group["share"] * rate
+        frames = torch.from_numpy(batch).to(self.device, non_blocking=True)
+        with self._autocast():
+            loss = self._objective(self.network, frames[:, :-1], frames[:, -1])
+        self._optimizer.zero_grad()
+        self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+        self._scaler.unscale_(self._optimizer)
+        torch.nn.utils.clip_grad_norm_(self.network.parameters(), _MAX_GRADIENT_NORM, foreach=True)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        return loss.detach()
+
+    def epoch(self, batches: Batches, epoch: int, progress: Progress) -> float:
+        self.network.train()
+        total, steps = torch.zeros((), device=self.device), self._settings.epochs * batches.steps
+        threads = cores() if self.device.type == "cuda" else 1
+        for step, batch in enumerate(batches.epoch(epoch, threads), start=epoch * batches.steps):
+            total += self.step(batch, (step + 0.5) / steps)
+            progress("training", step + 1, steps)
+        return total.item() / batches.steps
+
+    @torch.no_grad()
+    def validate(self, data: Dataset, rows: Array) -> Epoch:
+        """One pass without dropout, on the model's grid. Dice counts the classes that are there."""
+        self.network.eval()
+        losses, dice = [], []
+        for start in range(0, len(rows), self._settings.batch_size):
+            batch = np.array(data.frames[rows[start : start + self._settings.batch_size]])
+            frames = torch.from_numpy(batch).to(self.device)
+            with self._autocast():
+                logits = self.network(frames[:, :-1]).logits
+            p = probabilities(logits)
+            losses.append(
+                segmentation_loss(logits, one_hot(frames[:, -1], p.shape[1]), self._settings.loss).item()
+            )
+            for labels, truth in zip(p.max(1).indices.byte().cpu().numpy(), batch[:, -1], strict=True):
+                found = (Confusion.of(labels == k, truth == k) for k in range(1, p.shape[1]))
+                dice += [counts.dice for counts in found if counts.true]
+        return {"val_loss": float(np.mean(losses)), "val_dice": float(np.mean(dice)) if dice else None}
+
+    def fit(self, data: Dataset, held: Array, seed: int, state: Path, progress: Progress) -> list[Epoch]:
+        """Train on the frames that are not `held`, going on from the file `state` if it exists."""
+        parts = {"network": self.network, "optimizer": self._optimizer, "scaler": self._scaler}
+        history: list[Epoch] = []
+        if state.exists():
+            saved = torch.load(state, map_location=self.device, weights_only=True)
+            for name, part in parts.items():
+                part.load_state_dict(saved[name])
+            history = saved["history"]
+            log.info("Resuming after epoch %d.", len(history))
+        batches = Batches(data, np.flatnonzero(~held), self._settings, seed)
+        for epoch in range(len(history), self._settings.epochs):
+            torch.manual_seed(int(np.random.default_rng([seed, epoch]).integers(2**31)))
+            timer = Timer()
+            with timer("seconds"):
+                loss = self.epoch(batches, epoch, progress)
+                if not math.isfinite(loss):
+                    raise UctkError(f"The loss became {loss} in epoch {epoch + 1}. Lower the learning rate.")
+                scores = self.validate(data, np.flatnonzero(held))
+            history.append({"epoch": epoch + 1, "loss": loss, **scores, **timer.seconds})
+            with atomic(state, durable=True) as partial:
+                torch.save(
+                    {name: part.state_dict() for name, part in parts.items()} | {"history": history}, partial
+                )
+            log.info(
+                "Epoch %d: loss %.3f, validation Dice %.3f", epoch + 1, loss, scores["val_dice"] or math.nan
+            )
+        return history

@@ -1,0 +1,40 @@
+"""Segmentation losses on (N, logits, H, W) logits and (N, K, H, W) target probabilities."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from uctk.nn.passes import class_logits
+
+
+def one_hot(labels: Tensor, classes: int) -> Tensor:
+    """(N, H, W) labels as (N, classes, H, W) targets."""
+    return (labels[:, None] == torch.arange(classes, device=labels.device)[:, None, None]).float()
+
+
+def dice_loss(probabilities: Tensor, target: Tensor) -> Tensor:
+    """Half by image, so that small lesions count, and half by batch, so that false ones do."""
+    p, t = probabilities[:, 1:], target[:, 1:]
+    area = t.sum((2, 3))
+    shared, total = (p * t).sum((2, 3)), p.sum((2, 3)) + area
+    by_batch = 1 - (2 * shared.sum(0) + 1) / (total.sum(0) + 1)
+    present = area >= 1
+    by_image = (1 - (2 * shared + 1) / (total + 1)) * present
+    loss: Tensor = (by_batch.mean() + by_image.sum() / present.sum().clamp(min=1)) / 2
+    return loss
+
+
+def presence_loss(logits: Tensor, target: Tensor) -> Tensor:
+    """Whether a class shows at all, judged by its surest pixel. Pixel losses barely see a small false mask."""
+    margins = (logits[:, 1:] - logits[:, :1]).amax((2, 3))
+    return binary_cross_entropy_with_logits(margins, target[:, 1:].amax((2, 3)))
+
+
+def segmentation_loss(logits: Tensor, target: Tensor, kind: str, presence: float = 0) -> Tensor:
+    log_p = class_logits(logits.float()).contiguous().log_softmax(1)
+    terms = [presence * presence_loss(log_p, target)] if presence else []
+    if "ce" in kind.split("+"):
+        terms.append(-(log_p * target).sum(1).mean())
+    if "dice" in kind.split("+"):
+        terms.append(dice_loss(log_p.exp(), target))
+    return torch.stack(terms).sum()

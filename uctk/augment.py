@@ -123,7 +123,7 @@ def beam_shadow(image: Array, rng: Generator) -> Array:
 def sidelobe(image: Array, rng: Generator) -> Array:
     """A faint copy, slightly turned and shifted, over the image."""
     height, width = image.shape[:2]
-    matrix = cv2.getRotationMatrix2D((width / 2, height / 2), rng.uniform(-5, 5), 1)
+    matrix: Array = cv2.getRotationMatrix2D((width / 2, height / 2), rng.uniform(-5, 5), 1)
     matrix[:, 2] += rng.uniform(-0.04, 0.04, 2) * (width, height)
     ghost, opacity = _affine(image, matrix, cv2.INTER_LINEAR, cv2.BORDER_REFLECT), rng.uniform(0.1, 0.3)
     return cv2.addWeighted(image, 1 - opacity, ghost, opacity, 0).reshape(image.shape)

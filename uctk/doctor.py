@@ -15,9 +15,22 @@ from uctk.settings import RuntimeSettings
 from uctk.simulate import phantom
 
 _PACKAGES = (
-    "uctk", "numpy", "opencv-python-headless", "onnx", "openvino", "onnxruntime", "onnxruntime-gpu", "tensorrt",
-    "tensorrt-cu12", "tensorrt-cu13", "cuda-bindings", "torch", "segmentation-models-pytorch", "pydicom", "ray",
-)  # fmt: skip
+    "uctk",
+    "numpy",
+    "opencv-python-headless",
+    "onnx",
+    "openvino",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "tensorrt",
+    "tensorrt-cu12",
+    "tensorrt-cu13",
+    "cuda-bindings",
+    "torch",
+    "segmentation-models-pytorch",
+    "pydicom",
+    "ray",
+)
 _EXTRAS = {"tensorrt": "[tensorrt]", "onnxruntime": "[onnxruntime]", "torch": "[train]", "openvino": ""}
 _CUDA_13_DRIVER = 580
 

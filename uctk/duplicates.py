@@ -19,22 +19,30 @@ from uctk.settings import GroupSettings, InputSettings
 
 log = logging.getLogger(__name__)
 
-SIMILARITY = 0.7
-_SIDE = 16
+SIMILARITY, _FINE_SIMILARITY = 0.7, 0.4
+_SIDE, _FINE_SIDE = 16, 32
+_COARSE, _LENGTH = _SIDE**2, _SIDE**2 + _FINE_SIDE**2
+_BRIGHTEST_FRAME = 24
 _EXHAUSTIVE, _LEAF, _TREES = 4096, 128, 32
 _VOLUME_PHASE = re.compile(r"(.+)_frame\d+\.nii(?:\.gz)?")
 
 
-def signature(pixels: Array) -> Array:
-    """A unit vector of the coarse structure. Gain, size, compression and callipers barely move it."""
-    small = cv2.resize(pixels, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).astype(np.float32)
-    small = small.reshape(_SIDE, _SIDE, -1).mean(2)
-    detail = small - cv2.GaussianBlur(small, (0, 0), 1.5)
+def _structure(pixels: Array, side: int) -> Array:
+    """A unit vector that gain, size, compression and callipers barely move."""
+    small = cv2.resize(pixels, (side, side), interpolation=cv2.INTER_AREA)
+    small = small.reshape(side, side, -1).mean(2, dtype=np.float32)
     # A scanner's black frame is the same in all its images, so it and its edge must not count.
-    framed = cv2.dilate((small < 4).astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
-    detail[framed] = 0
-    detail = np.tanh(detail / max(float(np.abs(detail).mean()), 0.1) / 2)
+    black = min(float(small.min()), _BRIGHTEST_FRAME) + 4
+    shown = cv2.erode((small >= black).astype(np.float32), np.ones((3, 3), np.uint8))
+    local = cv2.GaussianBlur(small * shown, (0, 0), 1.5) / (cv2.GaussianBlur(shown, (0, 0), 1.5) + 1e-6)
+    detail = (small - local) * shown
+    detail = np.tanh(detail / max(float(np.abs(detail).sum() / (shown.sum() + 1)), 0.1) / 2)
     return np.asarray(detail.ravel() / max(float(np.linalg.norm(detail)), 1), np.float32)
+
+
+def signature(pixels: Array) -> Array:
+    """Coarse structure, to find candidates by, then finer structure to confirm them."""
+    return np.hstack([_structure(pixels, _SIDE), _structure(pixels, _FINE_SIDE)])
 
 
 def _leaves(signatures: Array, rng: np.random.Generator) -> Iterator[Array]:
@@ -49,7 +57,8 @@ def _leaves(signatures: Array, rng: np.random.Generator) -> Iterator[Array]:
 
 def similar_pairs(signatures: Array) -> dict[tuple[int, int], float]:
     """Pairs of rows (i < j) with their similarity. Large sets cost n log n, not n squared."""
-    rng, pairs = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    pairs: dict[tuple[int, int], float] = {}
     leaves: Iterator[Array] = iter([np.arange(len(signatures))])
     if len(signatures) > _EXHAUSTIVE:
         leaves = (leaf for _ in range(_TREES) for leaf in _leaves(signatures, rng))
@@ -63,12 +72,19 @@ def similar_pairs(signatures: Array) -> dict[tuple[int, int], float]:
     return pairs
 
 
+def _twins(signatures: Array) -> dict[tuple[int, int], float]:
+    fine, found = signatures[:, _COARSE:], similar_pairs(signatures[:, :_COARSE].astype(np.float32))
+    return {
+        (i, j): s for (i, j), s in found.items() if fine[i].astype(np.float32) @ fine[j] > _FINE_SIMILARITY
+    }
+
+
 def describe(item: Item) -> tuple[Array, str | None]:
     """An input's signature (a clip's is that of its first frame) and its patient, if it says."""
     scan = open_scan(item)
     if scan.kind == "volume":  # Slices of different people look alike, so only the name counts.
         phase = _VOLUME_PHASE.fullmatch(item.name)
-        return np.zeros(_SIDE**2, np.float32), phase[1] if phase else None
+        return np.zeros(_LENGTH), phase[1] if phase else None
     return signature(next(scan.frames(1)).load()), scan.patient
 
 
@@ -79,7 +95,7 @@ def _described(items: Sequence[Item], progress: Progress) -> tuple[Array, list[s
         except InputError:
             return None
 
-    signatures, unread = np.zeros((len(items), _SIDE**2), np.float32), []
+    signatures, unread = np.zeros((len(items), _LENGTH), np.float16), []
     patients: list[str | None] = [None] * len(items)
     for index, found in enumerate(ordered_map(attempt, items)):
         if found is None:
@@ -97,7 +113,7 @@ def find_duplicates(
 ) -> list[tuple[str, str, float]]:
     """Pairs of paths that show the same scan, with their similarity, most alike first."""
     items = discover(source, inputs).items
-    pairs = similar_pairs(_described(items, progress)[0])
+    pairs = _twins(_described(items, progress)[0])
     return [
         (items[i].name, items[j].name, pairs[i, j]) for i, j in sorted(pairs, key=lambda p: (-pairs[p], p))
     ]
@@ -137,7 +153,7 @@ def independent_groups(items: Sequence[Item], settings: GroupSettings, progress:
             parent[node] = node = parent[parent[node]]
         return node
 
-    for a, b in (*links, *similar_pairs(signatures)):
+    for a, b in (*links, *_twins(signatures)):
         low, high = sorted((root(a), root(b)))
         parent[high] = low
     return np.array([root(index) for index in range(len(items))])

@@ -85,6 +85,8 @@ class Scores:
     """The share of the model's grid that has this class."""
     main_part: float | None = None
     """The share of the mask that lies in each frame's largest connected part."""
+    off_centre: float | None = None
+    """The squared sideways offset of its centroid, in widths. Sonographers centre their target."""
     predicted_dice: float | None = None
     predicted_dice_low: float | None = None
     predicted_dice_high: float | None = None

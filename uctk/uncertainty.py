@@ -24,7 +24,7 @@ def log(p: Tensor) -> Tensor:
 
 def entropy(classes: Iterable[Tensor]) -> Tensor:
     """Entropy at each pixel, from each class's map of probabilities."""
-    return -functools.reduce(operator.add, (p * log(p) for p in classes))  # type: ignore[no-any-return]
+    return -functools.reduce(operator.add, (p * log(p) for p in classes))
 
 
 def binary_entropy(p: Tensor) -> Tensor:
@@ -76,7 +76,8 @@ class Evidence:
     entropy: float
     information: float
     per_class: Array
-    """(K - 1, 5): predicted pixels, binary entropy and p on them, p everywhere, largest part."""
+    """(K - 1, 6): predicted pixels, binary entropy and p on them, p everywhere, the pixels of the
+    largest part, and the pixels' sideways offset from the middle."""
     overlap: Array
 
     @staticmethod
@@ -86,10 +87,11 @@ class Evidence:
         for label, p in enumerate(pooled.probabilities[1:], start=1):
             mask = labels == label
             inside = p[mask]
-            parts = cv2.connectedComponentsWithStats(mask.view(np.uint8))[2][1:, cv2.CC_STAT_AREA]
-            rows.append(
-                (inside.size, binary_entropy(inside).sum(), inside.sum(), p.sum(), parts.max(initial=0))
-            )
+            _, _, stats, centres = cv2.connectedComponentsWithStats(mask.view(np.uint8))
+            parts = stats[1:, cv2.CC_STAT_AREA]
+            offset = (parts * ((centres[1:, 0] + 0.5) / mask.shape[1] - 0.5)).sum()
+            spread = binary_entropy(inside).sum()
+            rows.append((inside.size, spread, inside.sum(), p.sum(), parts.max(initial=0), offset))
         return Evidence(
             labels.size,
             float(pooled.entropy.sum()),
@@ -113,8 +115,9 @@ class Evidence:
                 pairwise_dice=pairwise_dice(overlap) if area else None,
                 coverage=area / self.pixels,
                 main_part=main / area if area else None,
+                off_centre=(offset / area) ** 2 if area else None,
             )
-            for name, (area, spread, inside, everywhere, main), overlap in zip(
+            for name, (area, spread, inside, everywhere, main, offset), overlap in zip(
                 classes, self.per_class.tolist(), self.overlap, strict=True
             )
         ]

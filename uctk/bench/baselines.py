@@ -70,7 +70,7 @@ def in_torch(
     module = module.to(device, torch.float16 if half else torch.float32).eval()
     if channels_last:
         module.network.layout = torch.channels_last
-        module = module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        module = module.to(memory_format=torch.channels_last)
     masks = torch.from_numpy(dropout).to(device)
 
     @torch.no_grad()

@@ -54,12 +54,12 @@ def _variants(model: ModelFile, settings: BenchSettings) -> dict[str, ModelFile]
         if settings.images
         else probe_images(_PROBES, spec.channels, spec.size)
     )
-    wanted = ["fp16"] * (find_gpu() is not None) + ["int8"] * installed("openvino")
+    wanted: list[Any] = ["fp16"] * (find_gpu() is not None) + ["int8"] * installed("openvino")
     return (
         {"fp32": exact}
         | {p: convert(exact, graph, p, images) for p in wanted if p not in variants}
         | variants
-    )  # type: ignore[arg-type]
+    )
 
 
 def _entry(name: str, make: Callable[[], Any], plan: Plan, images: Bytes) -> Entry | None:
@@ -117,7 +117,7 @@ def _ways(
 
 
 def _folder_entries(
-    variants: dict[str, ModelFile], network: Any, device: str, settings: BenchSettings, scratch: Path
+    variants: dict[str, ModelFile], network: Any, device: Any, settings: BenchSettings, scratch: Path
 ) -> list[Entry]:
     """Whole runs of `score_folder`, loading and compiling included, beside a script with a loaded model."""
     folder, counter = Path(settings.images or scratch / "images"), itertools.count()
@@ -147,7 +147,7 @@ def _folder_entries(
     def score(path: Path, _: int) -> None:
         score_folder(
             folder, scratch / str(next(counter)), path, runtime=RuntimeSettings(plan.passes, device=device)
-        )  # type: ignore[arg-type]
+        )
 
     for precision, model in variants.items():
         if device == "cpu" or precision == "fp16" or len(variants) == 1:

@@ -66,10 +66,35 @@ def fit_ood(
     return final.store(float(np.quantile(scores[own], 1 - OOD_SHARE, method="higher"))), scores
 
 
-def _one_per_group(groups: Array, allowed: Array) -> Array:
-    """Frames of one patient fail together, so only one of them, at random, counts as a case."""
-    rows = np.random.default_rng(0).permutation(np.flatnonzero(allowed))
-    return np.asarray(rows[np.unique(groups[rows], return_index=True)[1]])
+def score_strangeness(
+    cases: Sequence[Case], groups: Array, fitting: Array, settings: CalibrateSettings
+) -> tuple[OodReference | None, Array]:
+    """Fit the OOD reference, give each case its score, and say which cases it flags."""
+    if settings.ood == "none" or len(np.unique(groups)) < FEWEST_FOR_OOD:
+        if settings.ood != "none":
+            log.warning("No OOD reference is made: it needs %d independent cases.", FEWEST_FOR_OOD)
+        return None, np.zeros(len(cases), bool)
+    reference, found = fit_ood(
+        settings.ood, [case.descriptors[settings.ood] for case in cases], groups, fitting
+    )
+    for case, score in zip(cases, found.tolist(), strict=True):
+        for scores in case.scores:
+            scores.ood_score = score
+    return reference, found > reference.threshold
+
+
+def certifying_cases(
+    label: int, cases: Sequence[Case], groups: Array, fitting: Array, strange: Array, min_dice: float
+) -> Array:
+    """The cases that a threshold is tested on: those that it could accept."""
+    split = not fitting.all()
+    # Frames of one patient fail together, so only one of them, at random, counts.
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(~fitting if split else fitting))
+    rows = rows[np.unique(groups[rows], return_index=True)[1]]
+    # An OOD case is never accepted. Unsplit, the final reference differs a little from those that
+    # scored the cases, so a bad case counts against the threshold even if it was flagged.
+    gated = strange & (split | np.array([case.dice[label] >= min_dice for case in cases]))
+    return np.array([i for i in rows if cases[i].scores[label].coverage and not gated[i]], int)
 
 
 def fit_class(
@@ -93,11 +118,7 @@ def fit_class(
 
     # The bound needs a score that its cases had no say in. With few, that is segment entropy.
     split = not fitting.all()
-    tested = _one_per_group(groups, ~fitting if split else fitting)
-    # An OOD case is never accepted. Unsplit, the final reference differs a little from those that
-    # scored the cases, so a bad case counts against the threshold even if it was flagged.
-    gated = strange & (split | (dice >= settings.min_dice))
-    tested = tested[found[tested] & ~gated[tested]]
+    tested = certifying_cases(label, cases, groups, fitting, strange, settings.min_dice)
     confidence = np.array([-(scores[i].segment_entropy or 0) for i in tested])
     if split and len(tested):
         confidence = expected_dice(quality.matrix([scores[i] for i in tested], chosen.inputs), weights)
@@ -116,7 +137,8 @@ def fit_class(
         limit for limit in (0.6, 0.5, 0.3) if limit < settings.min_dice and threshold is None and len(tested)
     ]
     others: dict[float, Any] = {
-        d: guarantee.certify(confidence, dice[tested] < d, settings.risk).lowest_risk for d in lower
+        limit: guarantee.certify(confidence, dice[tested] < limit, settings.risk).lowest_risk
+        for limit in lower
     }
     return ClassFindings(table, fit, certificate, others)
 
@@ -130,24 +152,14 @@ def fit_all(model: Model, cases: Sequence[Case], groups: Array, settings: Calibr
             f"certify a threshold. With patients and near-duplicates joined, there are {len(distinct)}."
         )
     fitting = np.isin(groups, distinct[::2] if len(distinct) >= GROUPS_TO_SPLIT else distinct)
-    reference, strange = None, np.zeros(len(cases), bool)
-    if settings.ood != "none" and len(distinct) < FEWEST_FOR_OOD:
-        log.warning("No OOD reference is made: it needs %d independent cases.", FEWEST_FOR_OOD)
-    elif settings.ood != "none":
-        reference, ood_scores = fit_ood(
-            settings.ood, [case.descriptors[settings.ood] for case in cases], groups, fitting
-        )
-        strange = ood_scores > reference.threshold
-        for case, score in zip(cases, ood_scores.tolist(), strict=True):
-            for scores in case.scores:
-                scores.ood_score = score
+    reference, strange = score_strangeness(cases, groups, fitting, settings)
     classes = {}
     for label, name in enumerate(model.spec.classes):
         if findings := fit_class(label, cases, groups, fitting, strange, settings):
             classes[name] = findings
         else:
             log.warning(
-                "%s gets no predicted Dice and no threshold: the model found it in under %d cases.",
+                "%s gets no predicted Dice or threshold: it was found in under %d cases.",
                 name,
                 FEWEST_GROUPS,
             )

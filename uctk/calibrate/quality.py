@@ -15,7 +15,7 @@ from uctk.review import expected_dice, fit_inputs, interval_unit
 
 DEFAULT_SCORE = "segment_entropy"
 SINGLE_SCORES = (DEFAULT_SCORE, "image_entropy", "mutual_information", "soft_dice", "pairwise_dice")
-COMBINED = (*SINGLE_SCORES, "coverage", "main_part", "ood_score")
+COMBINED = (*SINGLE_SCORES, "coverage", "main_part", "off_centre", "ood_score")
 INTERVAL = 0.9
 _FEWEST_TO_COMBINE = 50
 _CLEAR_GAIN = 0.1

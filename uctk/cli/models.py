@@ -33,15 +33,15 @@ def export(**arguments: Any) -> None:
     spec, checks = done.spec, done.spec.provenance
     networks = ", ".join(dict.fromkeys(f"{member.arch} on {member.encoder}" for member in spec.members))
     say(
-        f"Wrote {done.path}: {networks}, {spec.size[0]}x{spec.size[1]}, {spec.passes * spec.views} passes, {spec.precision}."
+        f"Wrote {done.path}: {networks}, {spec.size[0]}x{spec.size[1]}, "
+        f"{spec.passes * spec.views} passes, {spec.precision}."
     )
     say(f"  Input: {spec.channels} channel(s), mean {spec.members[0].mean}, std {spec.members[0].std}.")
     say(f"  In fp32 it differs from PyTorch by at most {checks['difference_from_torch']:.1g} in probability.")
     if figures := checks.get("against_fp32"):
         say(
-            "  Mask Dice against fp32 on {images} images: mean {mean_dice:.4f}, worst {worst_dice:.4f}.".format(
-                **figures
-            )
+            "  Mask Dice against fp32 on {images} images: "
+            "mean {mean_dice:.4f}, worst {worst_dice:.4f}.".format(**figures)
         )
 
 
@@ -123,7 +123,8 @@ def calibrate(**arguments: Any) -> None:
     findings = calibrate_model(**arguments, progress=Bar())
     fit = findings.calibration
     say(
-        f"{findings.groups} independent cases. Temperature {fit.temperature:.3f}; held-out NLL {findings.nll[0]:.4f} -> {findings.nll[1]:.4f}."
+        f"{findings.groups} independent cases. Temperature {fit.temperature:.3f}; "
+        f"held-out NLL {findings.nll[0]:.4f} -> {findings.nll[1]:.4f}."
     )
     if fit.ood:
         say(f"Out of distribution: a {fit.ood.method} score above {fit.ood.threshold:.3g}.")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from uctk.score.run import Summary
 
 SOME_FAILED = 1
-_SCORING = {
+_SCORING: dict[str, Any] = {
     "runtime": RuntimeSettings,
     "review": ReviewSettings,
     "inputs": InputSettings,
@@ -30,7 +30,8 @@ def finish(summary: "Summary") -> None:
         run["scored_now"] < run["inputs"]
     )
     say(
-        f"Scored {run['inputs']} input(s){earlier} in {seconds['wall']:.1f} s with {run['backend']} on {run['device']}."
+        f"Scored {run['inputs']} input(s){earlier} in {seconds['wall']:.1f} s "
+        f"with {run['backend']} on {run['device']}."
     )
     say("  " + ", ".join(f"{count} {status}" for status, count in summary.counts.items()))
     if run["left_out"]:

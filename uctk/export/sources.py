@@ -23,7 +23,7 @@ _PARTS = ("encoder.", "decoder.", "segmentation_head.")
 
 
 def _unet_options(weights: Weights) -> dict[str, Any]:
-    widths = []
+    widths: list[int] = []
     while (key := f"decoder.blocks.{len(widths)}.conv2.0.weight") in weights:
         widths.append(len(weights[key]))
     options: dict[str, Any] = {"decoder_channels": widths, "encoder_depth": len(widths)} if widths else {}
@@ -113,7 +113,8 @@ def _agreed(checkpoints: Sequence[Checkpoint], name: str) -> Any:
     values = {getattr(c.spec, name) for c in checkpoints if c.spec}
     if len(values) > 1:
         raise UctkError(
-            f"The checkpoints differ in {name} ({some(sorted(map(str, values)))}), so they cannot form one model."
+            f"The checkpoints differ in {name} ({some(sorted(map(str, values)))}), "
+            "so they cannot form one model."
         )
     return values.pop() if values else None
 

@@ -48,12 +48,12 @@ def _is_input(entry: os.DirEntry[str]) -> bool:
             return known or is_dicom(entry)
         return known and entry.is_symlink() and not os.path.exists(entry)
     except OSError:
-        return True  # It becomes an error row that names the cause.
+        return known or not entry.is_symlink()  # It becomes an error row that names the cause.
 
 
 def walk(root: Path, left_out: Counter[str]) -> Iterator[str]:
     """Names of the readable kinds of file. Links are followed, each folder once and real ones first."""
-    folders, links, seen = [""], [], set()
+    folders, links, seen = [""], list[str](), set()
     while folders or links:
         folder = folders.pop() if folders else links.pop(0)
         status = (root / folder).stat()

@@ -1,6 +1,7 @@
 """Still images, and the multi-page kind (TIFF, GIF), through Pillow."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -16,15 +17,13 @@ _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF")
 _NATIVE_MODES = ("1", "L", "LA", "RGB", "RGBA", "I", "I;16", "I;16B", "I;16L", "F")
 
 
-def open_image(path: Path) -> Image.Image:
+@contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
     """Read the header only, and check the size."""
-    picture = Image.open(path, formats=_FORMATS)
-    try:
+    # Given a name, Pillow maps the file into memory, which garbles a TIFF that has an orientation.
+    with path.open("rb") as file, Image.open(file, formats=_FORMATS) as picture:
         check_size(picture.height, picture.width)
-    except Exception:
-        picture.close()
-        raise
-    return picture
+        yield picture
 
 
 def pages(picture: Image.Image) -> int:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import nibabel
 import numpy as np
@@ -24,7 +24,7 @@ class Volume:
     """A file's header, and the way between its storage order and slices."""
 
     def __init__(self, path: Path) -> None:
-        self.image: Any = nibabel.load(path)
+        self.image = cast(Any, nibabel.load(path))
         shape = self.image.shape
         if math.prod(shape) > MAX_VOXELS:
             raise InputError(f"the volume has {math.prod(shape)} voxels, over the limit of {MAX_VOXELS}")

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -17,8 +17,14 @@ _MASK_FOLDER = re.compile(rf"(?<![a-z])(?:{_MASK_WORD}){_SPLIT}")
 _ROLE = re.compile(rf"(?<![a-z])(?:{_MASK_WORD}|{_IMAGE_WORD}){_SPLIT}")
 
 
+@lru_cache(maxsize=1024)
+def _mask_words(folder: str) -> int:
+    """A count, since the images too may lie under a folder such as `segmentation`."""
+    return len(_MASK_FOLDER.findall(folder.lower()))
+
+
 def is_mask_folder(folder: str) -> bool:
-    return _MASK_FOLDER.search(folder.lower()) is not None
+    return _mask_words(folder) > 0
 
 
 @lru_cache(maxsize=1024)
@@ -50,33 +56,34 @@ class Matcher:
         found = self._suffixed.fullmatch(stem.lower())
         return found[1] if found else None
 
-    def _images(self, folder: str, stem: str) -> list[str]:
+    def _images(self, folder: str, stem: str) -> Iterator[list[str]]:
+        """The files that a mask of this name could belong to, the closest match first."""
         if self._index is None:  # An archive with no masks never needs it.
             self._index = defaultdict(list)
             for name in self._names:
                 parent, _, file = name.rpartition("/")
                 self._index[neutral(parent), split_name(file)[0].lower()].append(name)
         key, stem = neutral(folder), stem.lower()
-        found = self._index.get((key, stem)) or self._index.get((key, f"{stem}_0000"))
-        if found:
-            return found
+        yield self._index.get((key, stem), [])
+        yield self._index.get((key, f"{stem}_0000"), [])
         # uctk's own masks keep the image's extension: a.jpg.png
         same_stem = self._index.get((key, split_name(stem)[0]), [])
-        return [name for name in same_stem if name.lower().rpartition("/")[2] == stem]
+        yield [name for name in same_stem if name.lower().rpartition("/")[2] == stem]
 
     def _owners(self, folder: str, stem: str, is_mask: bool) -> list[str]:
-        def apart(names: list[str]) -> list[str]:
-            return [n for n in names if is_mask or not is_mask_folder(n.rpartition("/")[0])]
+        def first(stem: str, fits: Callable[[str], bool]) -> list[str]:
+            options = (
+                [n for n in names if fits(n.rpartition("/")[0])] for names in self._images(folder, stem)
+            )
+            return next(filter(None, options), [])
 
-        base = self.base(stem)
-        in_mask_folder = is_mask or is_mask_folder(folder)
-        if in_mask_folder and (owners := apart(self._images(folder, stem))):
+        def apart(other: str) -> bool:
+            return is_mask or _mask_words(other) < _mask_words(folder)
+
+        base, in_mask_folder = self.base(stem), is_mask or is_mask_folder(folder)
+        if in_mask_folder and (owners := first(stem, apart)):
             return owners
-        if base is None:
-            return []
-        owners = self._images(folder, base)
-        beside = [name for name in owners if name.rpartition("/")[0] == folder]
-        return beside or (apart(owners) if in_mask_folder else [])
+        return (first(base, folder.__eq__) or first(base, apart)) if base else []
 
     def add(self, pairs: Pairs, name: str, prefix: str = "") -> None:
         """Record `name` if it is some image's mask. With a prefix, it lies in a tree of masks."""

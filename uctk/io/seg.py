@@ -40,7 +40,7 @@ def write_seg(
     labels = np.zeros((int(header.get("NumberOfFrames") or 1), header.Rows, header.Columns), np.uint8)
     for index, path in masks.items():
         with Image.open(path) as mask:
-            labels[index] = np.minimum(mask, len(classes))
+            labels[index] = np.minimum(np.asarray(mask), len(classes))
     algorithm = highdicom.AlgorithmIdentificationSequence(
         "uctk", codes.DCM.ArtificialIntelligence, model_hash[:16]
     )

@@ -26,7 +26,7 @@ def check_frames(count: int) -> None:
 def _capture(path: Path) -> Iterator[cv2.VideoCapture]:
     # A file object, not a name: FFmpeg reads patterns and protocols into names.
     with path.open("rb") as file:
-        capture = cv2.VideoCapture(file, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
+        capture = cv2.VideoCapture(file, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])  # type: ignore[call-overload]
         try:
             if not capture.isOpened():
                 raise InputError("the video cannot be opened: it is damaged or its codec is unknown")

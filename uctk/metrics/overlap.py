@@ -55,7 +55,9 @@ def _surface(mask: Array) -> Array:
     """Coordinates of the pixels that have a face on the outside."""
     cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
     planes = np.ascontiguousarray(mask).reshape(-1, *mask.shape[-2:]).view(np.uint8)
-    inner = np.stack([cv2.erode(p, cross, borderType=cv2.BORDER_CONSTANT, borderValue=0) for p in planes])
+    inner: Array = np.stack(
+        [cv2.erode(p, cross, borderType=cv2.BORDER_CONSTANT, borderValue=0) for p in planes]
+    )
     if mask.ndim == 3:
         padded = np.pad(planes, ((1, 1), (0, 0), (0, 0)))
         inner &= padded[2:] & padded[:-2]

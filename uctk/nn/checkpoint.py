@@ -100,7 +100,9 @@ def _read_file(path: Path) -> Checkpoint:
         raise UctkError(f"{path} holds {found}. Save one smp model's state dict.")
     weights = {k.removeprefix(prefixes[0]): v for k, v in tensors.items() if k.startswith(prefixes[0])}
     spec = Spec.from_json(metadata[_SPEC_KEY], path) if _SPEC_KEY in metadata else None
-    statistics = {name: tensors[name].flatten().tolist() for name in ("mean", "std") if name in tensors}
+    statistics: dict[str, list[float]] = {
+        name: tensors[name].flatten().tolist() for name in ("mean", "std") if name in tensors
+    }
     return Checkpoint(path, weights, spec, statistics=statistics)
 
 

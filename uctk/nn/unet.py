@@ -81,7 +81,7 @@ class FoldedBlock(nn.Module):
         if self.skip is not None:
             x = across_passes(torch.add, x, space_to_depth(self.skip(skip)), images)
         # The sum and the ReLU come before the shuffle, so that int8 moves bytes and not floats.
-        return self.conv2(depth_to_space(x.relu(), 2)[..., 1:-1, 1:-1])  # type: ignore[no-any-return]
+        return self.conv2(depth_to_space(x.relu(), 2)[..., 1:-1, 1:-1])
 
 
 class TrainingBlock(nn.Module):
@@ -99,7 +99,7 @@ class TrainingBlock(nn.Module):
             x = across_passes(
                 torch.add, x, conv2d(skip, conv.weight[:, self._upsampled :], padding=1), images
             )
-        return self.conv2(activation(norm(x.contiguous(memory_format=torch.channels_last))))  # type: ignore[no-any-return]
+        return self.conv2(activation(norm(x.contiguous(memory_format=torch.channels_last))))
 
 
 class Decoder(nn.Module):
@@ -113,7 +113,7 @@ class Decoder(nn.Module):
         x, skips = self.center(maps[-1]), [*maps[-2:0:-1], None]
         for block, skip in zip(self.blocks, skips, strict=True):
             x = block(x, skip, maps[0].shape[0])
-        return x  # type: ignore[no-any-return]
+        return x
 
 
 class BlockedHead(nn.Module):

@@ -45,7 +45,9 @@ class Plan:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        image = {"image": (self.batch, self.model.spec.channels, *self.model.spec.size)}
+        image: dict[str, tuple[int, ...]] = {
+            "image": (self.batch, self.model.spec.channels, *self.model.spec.size)
+        }
         return image if self.dropout is None else image | {"dropout": self.dropout.shape}
 
     def feed(self, images: Bytes) -> dict[str, Array]:

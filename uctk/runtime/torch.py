@@ -36,7 +36,7 @@ class CapturedLane:
     @torch.no_grad()
     def __init__(self, graph: PooledGraph, plan: Plan) -> None:
         self._module = graph  # The CUDA graph holds only the addresses of its weights.
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
         self._inputs = {name: torch.from_numpy(values).cuda() for name, values in plan.blank().items()}
         self._staged = torch.zeros(plan.shapes["image"], dtype=torch.uint8, pin_memory=True)
         self._graph = torch.cuda.CUDAGraph()

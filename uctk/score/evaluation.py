@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,10 @@ def _mean(values: Array) -> float | None:
     """Of the values that exist."""
     known = values[~np.isnan(values)] if values.dtype.kind == "f" else values
     return float(known.mean()) if len(known) else None
+
+
+def _mean_of(values: Array, rows: Array) -> float | None:
+    return _mean(values[rows])
 
 
 class Table:
@@ -89,17 +94,17 @@ def _pixels(counts: Mapping[str, Reliability]) -> dict[str, float | None]:
 def _flags(table: Table, min_dice: float) -> dict[str, Any]:
     masks = table.with_masks
     dice, entropy, logit = masks["dice"], masks["segment_entropy"], ranking.logit(masks["dice"])
-    scores = {
-        name: {
+
+    def ranks(confidence: Array) -> dict[str, Any]:
+        interval = ranking.bootstrap(lambda i: ranking.excess_aurc(confidence[i], dice[i]), masks["case"])
+        return {
             "aurc": ranking.aurc(confidence, dice),
             "excess_aurc": ranking.excess_aurc(confidence, dice),
-            "excess_aurc_interval": ranking.bootstrap(
-                lambda i, c=confidence: ranking.excess_aurc(c[i], dice[i]), masks["case"]
-            ),  # type: ignore[misc]
+            "excess_aurc_interval": interval,
             "auroc": ranking.auroc(-confidence, dice < min_dice),
         }
-        for name, confidence in masks.confidences.items()
-    }
+
+    scores = {name: ranks(confidence) for name, confidence in masks.confidences.items()}
     bounded = masks.where(~np.isnan(masks["predicted_dice_low"]))
     return {
         "min_dice": min_dice,
@@ -131,9 +136,9 @@ def _pixel_intervals(cases: Sequence[Reliability]) -> dict[str, Any]:
         return float({"ece": np.abs(gaps).sum(), "nll": nll, "brier": brier}[name] / pixels)
 
     return {
-        name: ranking.bootstrap(lambda i, n=name: statistic(n, i), np.arange(len(sums)))
+        name: ranking.bootstrap(partial(statistic, name), np.arange(len(sums)))
         for name in ("ece", "nll", "brier")
-    }  # type: ignore[misc]
+    }
 
 
 def summarise(
@@ -151,9 +156,7 @@ def summarise(
         for key, value in own.items():
             pooled[key] += value
             by_folder[_folder(path)][key] += value
-    intervals = {
-        name: ranking.bootstrap(lambda i, n=name: _mean(table[n][i]), table["case"]) for name in _MEANS
-    }  # type: ignore[misc]
+    intervals = {name: ranking.bootstrap(partial(_mean_of, table[name]), table["case"]) for name in _MEANS}
     metrics = {
         "format_version": FORMAT_VERSION,
         **_overlap(table),

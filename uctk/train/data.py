@@ -110,7 +110,7 @@ def load_dataset(
             if isinstance(frames, InputError):
                 problems += [] if isinstance(frames, NoImageError) else [f"{item.name}: {frames}"]
             elif frames and frames[0].shape != (shape := shape or frames[0].shape):
-                problems.append(f"{item.name}: it has {len(frames[0]) - 1} channel(s), others {shape[0] - 1}")
+                problems.append(f"{item.name}: it has {len(frames[0]) - 1} channel(s), unlike the others")
             elif frames:
                 for frame in frames:
                     store.write(frame.data)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,7 +48,7 @@ def _speed_up(network: Network, device: torch.device) -> Network:
     for module in network.modules() if device.type == "cpu" else ():
         if type(module) is torch.nn.Conv2d and module.groups > 1 and module.kernel_size[0] > 3:
             module.__class__ = _Float32Conv
-    return rewrite_for_training(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return rewrite_for_training(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 @dataclass
@@ -98,7 +99,7 @@ class Trainer:
         with self._autocast():
             loss = self._objective(self.network, frames[:, :-1], frames[:, -1])
         self._optimizer.zero_grad()
-        self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+        self._scaler.scale(loss).backward()
         self._scaler.unscale_(self._optimizer)
         torch.nn.utils.clip_grad_norm_(self.network.parameters(), _MAX_GRADIENT_NORM, foreach=True)
         self._scaler.step(self._optimizer)
@@ -135,7 +136,11 @@ class Trainer:
 
     def fit(self, data: Dataset, held: Array, seed: int, state: Path, progress: Progress) -> list[Epoch]:
         """Train on the frames that are not `held`, going on from the file `state` if it exists."""
-        parts = {"network": self.network, "optimizer": self._optimizer, "scaler": self._scaler}
+        parts: dict[str, Any] = {
+            "network": self.network,
+            "optimizer": self._optimizer,
+            "scaler": self._scaler,
+        }
         history: list[Epoch] = []
         if state.exists():
             saved = torch.load(state, map_location=self.device, weights_only=True)

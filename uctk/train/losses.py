@@ -25,7 +25,7 @@ def dice_loss(probabilities: Tensor, target: Tensor) -> Tensor:
 
 
 def presence_loss(logits: Tensor, target: Tensor) -> Tensor:
-    """Whether a class shows at all, judged by its surest pixel. Pixel losses barely see a small false mask."""
+    """Whether a class shows at all, by its surest pixel. Other losses barely see a small false mask."""
     margins = (logits[:, 1:] - logits[:, :1]).amax((2, 3))
     return binary_cross_entropy_with_logits(margins, target[:, 1:].amax((2, 3)))
 

@@ -47,9 +47,10 @@ def describe(data: Dataset, settings: TrainSettings) -> Spec:
 
 
 def check_folder(run: Path) -> None:
-    if run.exists() and not (run / STATE_FOLDER / "training.json").exists():
-        if not run.is_dir() or any(entry.name != STATE_FOLDER for entry in run.iterdir()):
-            raise UctkError(f"{run} is not empty and is not a training run. Choose another folder.")
+    if not run.exists() or (run / STATE_FOLDER / "training.json").exists():
+        return
+    if not run.is_dir() or any(entry.name != STATE_FOLDER for entry in run.iterdir()):
+        raise UctkError(f"{run} is not empty and is not a training run. Choose another folder.")
 
 
 def claim(run: Path, data: Dataset, held: Array, settings: Sequence[Settings]) -> None:

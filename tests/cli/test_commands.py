@@ -1,0 +1,111 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import cli, table
+from uctk import doctor
+from uctk.cli import main
+
+WITHOUT_TORCH_OR_NETWORK = """
+import os, sys
+for name in ("torch", "segmentation_models_pytorch", "ray", "highdicom"):
+    sys.modules[name] = None
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto", "os.fork"):
+        print("NETWORK", event, arguments, flush=True)
+        os._exit(99)
+sys.addaudithook(refuse)
+from uctk.cli import main
+try:
+    main()
+finally:
+    print("LOADED", *(name for name, module in sys.modules.items() if module))
+"""
+
+
+def bare(*arguments):
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_TORCH_OR_NETWORK, *map(str, arguments)], capture_output=True, text=True
+    )
+    assert "NETWORK" not in done.stdout and "Traceback" not in done.stderr, done.stdout + done.stderr
+    return done, set(done.stdout.rpartition("LOADED")[2].split())
+
+
+@pytest.mark.parametrize("command", ["", *main.commands])
+def test_help_imports_nothing_heavy(command):
+    done, loaded = bare(*command.split(), "--help")
+    assert done.returncode == 0 and not loaded & {"numpy", "cv2", "onnx", "openvino"}
+
+
+@pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])
+def test_scoring_needs_no_torch_and_loads_no_telemetry(model, phantoms, tmp_path, backend):
+    done, loaded = bare(
+        "evaluate", phantoms, "--model", model, "--backend", backend, "--device", "cpu", "-o", tmp_path
+    )
+    assert (
+        done.returncode == 0
+        and backend in loaded
+        and not any("openvino_telemetry" in name for name in loaded)
+    )
+
+
+@pytest.mark.parametrize("command", ["export", "train"])
+def test_a_missing_extra_is_named(tmp_path, command):
+    done, _ = bare(command, tmp_path, "-o", tmp_path / "m.onnx")
+    assert done.returncode == 2 and "'.[train]'" in done.stderr
+
+
+def test_the_demo_ranks_the_degraded_images_worst(tmp_path):
+    done, _ = bare("demo", "-o", tmp_path)
+    assert done.returncode == 0 and (tmp_path / "report.html").exists()
+    kinds = [row["path"].partition("/")[0] for row in table(tmp_path / "scores.csv")]
+    assert kinds == ["degraded"] * 10 + ["clean"] * 30
+
+
+def test_doctor_tries_each_backend_and_sees_clashing_wheels(monkeypatch):
+    monkeypatch.setattr(doctor, "versions", lambda: {"onnxruntime": "1", "onnxruntime-gpu": "1"})
+    said = cli("doctor")
+    assert all(f"ok  {backend} on cpu" in said for backend in ("openvino", "onnxruntime", "torch"))
+    assert "pip uninstall onnxruntime onnxruntime-gpu" in said and "tensorrt on cuda" in said
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bench_measures_every_way(model, phantoms, tmp_path, device):
+    cli(
+        "bench",
+        "--model",
+        model,
+        "--images",
+        phantoms,
+        "--device",
+        device,
+        "--seconds",
+        0.01,
+        "--json",
+        tmp_path / "b.json",
+    )
+    found = json.loads((tmp_path / "b.json").read_text())
+    names = {row["name"] for row in found["latency"] + found["folder"]}
+    assert {"PyTorch loop", "tiled ONNX, onnxruntime", "uctk torch fp32", "PyTorch loop script"} <= names
+    assert all(row["p50_ms"] <= row["p99_ms"] and row["times_the_loop"] for row in found["latency"])
+    assert (tmp_path / "b.png").exists()
+
+
+def test_the_baselines_do_the_same_job(trained, model):
+    import numpy as np
+
+    from uctk.bench import baselines
+    from uctk.io.modelfile import ModelFile
+    from uctk.runtime.openvino import open_runtime
+    from uctk.runtime.plan import Plan
+    from uctk.simulate import probe_images
+
+    plan, images = Plan(ModelFile.read(model), 4, batch=2), probe_images(2, 1, (64, 64))
+    network, expected = baselines.plain_network(plan.model.spec, trained), open_runtime(plan).lanes[0](images)
+    ways = [
+        baselines.in_torch(baselines.Plain(network, tiled), plan.dropout, "cpu") for tiled in (False, True)
+    ]
+    for way in (*ways, *baselines.tiled_onnx(network, plan, "cpu").values()):
+        assert np.abs(way(images)[1] - expected["entropy"]).max() < 1e-3

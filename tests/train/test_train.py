@@ -1,0 +1,195 @@
+import json
+import shutil
+import tomllib
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from msgspec.structs import replace
+
+import uctk
+from tests.support import ENCODER, TINY, cli, random_smp, save, small_phantom, table, write_phantoms
+from uctk.nn import network
+from uctk.nn.checkpoint import read_tensors
+from uctk.parallel import silent
+from uctk.settings import InputSettings, TrainSettings
+from uctk.train import data, losses, run, split
+
+QUICK = TrainSettings(
+    **TINY, size=(64,), epochs=3, batch_size=4, augment=("basic", "ultrasound", "scanner"), device="cpu"
+)
+
+
+def dataset(*folders, settings=QUICK):
+    return data.load_dataset(folders, (), settings, InputSettings(), silent)
+
+
+def test_a_run_learns_and_leaves_its_records(trained):
+    assert json.loads((trained / "metrics.json").read_text())["dice"] > 0.7
+    held = {row["path"] for row in table(trained / "split.csv") if row["split"] == "val"}
+    assert held == {row["path"] for row in table(trained / "validation/scores.csv")} and len(held) == 12
+    assert len(table(trained / "history.csv")) == 25 and (trained / "curves.png").exists()
+    assert tomllib.loads((trained / "settings.toml").read_text())["encoder"] == ENCODER
+    plain = random_smp(in_channels=1, decoder_channels=TINY["decoder_channels"])
+    assert not plain.load_state_dict(
+        safetensors.torch.load_file(trained / "checkpoint.safetensors")
+    ).missing_keys
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(phantoms, tmp_path):
+    loaded, steps = dataset(phantoms), []
+    held, spec = np.arange(12) < 4, run.describe(loaded, QUICK)
+
+    def stop(step, done, total):
+        steps.append(done)
+        if steps == [1, 2, 3, 4, 5]:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run.train_member(tmp_path / "a", 0, spec, loaded, held, QUICK, stop)
+    for name, progress in (("a", stop), ("b", silent)):
+        run.train_member(tmp_path / name, 0, spec, loaded, held, QUICK, progress)
+    a, b = (read_tensors(tmp_path / name / "checkpoint.safetensors")[0] for name in "ab")
+    assert steps[5:] == [5, 6] and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def test_an_ensemble_is_distilled_from_two_datasets_with_a_settings_file(trained, tmp_path):
+    sources = [
+        write_phantoms(tmp_path / name, seeds) for name, seeds in (("x", range(5)), ("y", range(5, 10)))
+    ]
+    settings = f'encoder = "{ENCODER}"\nencoder-weights = "none"\n'
+    settings += 'size = 32\nepochs = 9\nmembers = 2\nloss = "dice"\npresence = 0.1'
+    (tmp_path / "s.toml").write_text(settings, encoding="utf-8-sig")
+    command = [
+        "train",
+        *sources,
+        "-o",
+        tmp_path / "run",
+        "--config",
+        tmp_path / "s.toml",
+        "--teacher",
+        trained,
+        "--dropout-sites",
+        "segnet",
+    ]
+    cli(*command, "--epochs", 1)
+    spec = uctk.load(tmp_path / "run/model.onnx", device="cpu").spec
+    assert (len(spec.members), spec.size, spec.dropout_sites, len(table(tmp_path / "run/history.csv"))) == (
+        2,
+        (32, 32),
+        "segnet",
+        2,
+    )
+    first, second = (
+        read_tensors(path)[0]["segmentation_head.0.weight"]
+        for path in (tmp_path / "run").glob("*.safetensors")
+    )
+    assert not torch.equal(first, second)
+    assert "another epochs" in cli(*command, code=2)
+    assert "Epoch" not in cli(
+        "train", *sources, "-o", tmp_path / "run", "--config", tmp_path / "run/settings.toml"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("epocs = 3", "epocs"), ('epochs = "many"', "epochs cannot be"), ("epochs 3", "not TOML")],
+)
+def test_a_bad_settings_file_is_named(phantoms, tmp_path, text, cause):
+    (tmp_path / "s.toml").write_text(text)
+    assert cause in cli("train", phantoms, "-o", tmp_path / "run", "--config", tmp_path / "s.toml", code=2)
+
+
+def test_every_bad_file_is_named_before_training(tmp_path):
+    image, mask = small_phantom(1)
+    for name, pixels in {
+        "images/ok": image,
+        "masks/ok": mask,
+        "images/alone": image,
+        "masks/stray": mask,
+        "images/odd": image,
+        "masks/odd": mask.T,
+    }.items():
+        save(tmp_path / f"{name}.png", pixels)
+    said = cli("train", tmp_path / "images", "-o", tmp_path / "run", code=2)
+    assert all(
+        part in said
+        for part in ("3 file(s)", "alone.png: no mask", "stray.png: no image", "odd.png is 96x112")
+    )
+    assert "not a training run" in cli("train", tmp_path / "images", "-o", tmp_path / "masks", code=2)
+
+
+def test_missing_encoder_weights_are_an_error(phantoms, tmp_path, monkeypatch):
+    create = network.smp.create_model
+
+    def offline(arch, encoder, weights, *arguments, **options):
+        if weights:
+            raise OSError("no connection")
+        return create(arch, encoder, weights, *arguments, **options)
+
+    monkeypatch.setattr(network.smp, "create_model", offline)
+    assert "no connection" in cli("train", phantoms, "-o", tmp_path / "run", "--encoder", ENCODER, code=2)
+
+
+def test_encoder_weights_load_from_a_classifiers_file(phantoms, tmp_path):
+    import timm
+
+    classifier = timm.create_model("test_convnext").state_dict()
+    torch.save(classifier, tmp_path / "w.pth")
+    spec = run.describe(dataset(phantoms), replace(QUICK, encoder="tu-test_convnext"))
+    encoder = run.new_network(spec, str(tmp_path / "w.pth")).model.encoder.model
+    torch.testing.assert_close(encoder.stem_0.weight, classifier["stem.0.weight"].sum(1, keepdim=True))
+    with pytest.raises(uctk.UctkError, match="does not fit"):
+        run.new_network(run.describe(dataset(phantoms), QUICK), str(tmp_path / "w.pth"))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_split_never_parts_a_group(phantoms, seed):
+    groups = np.random.default_rng(seed).integers(7, size=12)
+    held = split.held_out(dataset(phantoms), groups, replace(QUICK, seed=seed, validation=0.3))
+    assert 0 < held.sum() <= 6 and not set(groups[held]) & set(groups[~held])
+
+
+def test_a_typed_split_is_followed_except_where_it_leaks(phantoms, tmp_path):
+    loaded = dataset(shutil.copytree(phantoms, tmp_path / "in"))
+    lines = [f"{item.name};{'Val' if index < 3 else 'train'}" for index, item in enumerate(loaded.items)]
+    (tmp_path / "s.csv").write_text("\n".join(["Path;Split", *lines]))
+    held = split.held_out(
+        loaded, np.array([0, 1, 5, *range(3, 12)]), replace(QUICK, split=str(tmp_path / "s.csv"))
+    )
+    assert np.flatnonzero(held).tolist() == [0, 1]
+    with pytest.raises(uctk.UctkError, match="1 group"):
+        split.held_out(loaded, np.zeros(12, int), QUICK)
+
+
+def test_rare_classes_are_drawn_more_and_empty_frames_are_kept():
+    present = np.array([[1, 0]] * 16 + [[0, 1]] + [[0, 0]] * 4, bool)
+    frames = np.arange(21, dtype=np.uint8)[:, None, None, None] * np.ones((2, 4, 4), np.uint8)
+    batches = data.Batches(
+        data.Dataset([], frames, np.arange(21), present), np.arange(21), replace(QUICK, augment=("none",)), 0
+    )
+    drawn = np.bincount(np.concatenate(list(batches.epoch(0, 1)))[:, 0, 0, 0])
+    assert drawn.tolist() == [1] * 16 + [4] + [1] * 4
+
+
+def test_losses_match_their_definitions():
+    torch.manual_seed(0)
+    logits, labels = torch.randn(2, 1, 8, 8), torch.randint(2, (2, 8, 8))
+    labels[1] = 0
+    target, p = losses.one_hot(labels, 2), logits[:, 0].sigmoid()
+    bce = torch.nn.functional.binary_cross_entropy
+    by_batch, by_image = (
+        1 - (2 * (a * b).sum() + 1) / (a.sum() + b.sum() + 1) for a, b in ((p, labels), (p[0], labels[0]))
+    )
+    expected = (
+        bce(p, labels.float()) + (by_batch + by_image) / 2 + 0.5 * bce(p.amax((1, 2)), torch.tensor([1.0, 0]))
+    )
+    assert losses.segmentation_loss(logits, target, "ce+dice", presence=0.5) == pytest.approx(
+        float(expected), rel=1e-5
+    )
+
+
+@pytest.mark.gpu
+def test_training_on_cuda(phantoms, tmp_path):
+    assert uctk.train_model(phantoms, tmp_path, replace(QUICK, device="cuda")).metrics["rows"] > 0

@@ -40,6 +40,8 @@ class Worker:
 def score_on_ray(
     address: str, job: Job, model: Model, items: Sequence[Item], effort: Effort
 ) -> Iterator[Result]:
+    if address == "local":  # A new head node asks cloud metadata addresses, whatever its settings.
+        raise UctkError("--ray joins a cluster that is already running. Leave it out to use this computer.")
     ray = require("ray", "ray", "--ray")
     data = require("ray.data", "ray", "--ray")
     joined = not ray.is_initialized()

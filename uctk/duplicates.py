@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -137,7 +138,7 @@ def named_patients(names: list[str], settings: GroupSettings) -> list[str] | Non
     if missing := [name for name in names if not found.get(name)]:
         raise UctkError(f"{source} gives no patient for {some(missing)}.")
     # Spreadsheets turn 007 into 7, and people mix cases. Joining too much cannot leak.
-    return [found[name].casefold().lstrip("0") or "0" for name in names]
+    return [unicodedata.normalize("NFKC", found[name]).casefold().lstrip("0") or "0" for name in names]
 
 
 def independent_groups(items: Sequence[Item], settings: GroupSettings, progress: Progress = silent) -> Array:

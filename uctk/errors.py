@@ -29,8 +29,8 @@ def require(module: str, extra: str, feature: str) -> ModuleType:
 
 def first_line(error: BaseException) -> str:
     """A library's message, cut to fit a one-line error."""
-    lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
+    return " ".join(lines[: 2 if lines[0].endswith(":") else 1])[:300]
 
 
 def some(names: list[str], most: int = 5) -> str:

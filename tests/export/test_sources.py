@@ -45,7 +45,7 @@ def test_checkpoints_load_as_users_save_them(tmp_path, name, channels):
     assert all(torch.equal(value, weights[key]) for key, value in network.model.state_dict().items())
 
 
-def test_the_architecture_and_saved_statistics_are_found(tmp_path, caplog):
+def test_the_architecture_and_saved_statistics_are_found(tmp_path):
     statistics = {"mean": torch.full((1, 3, 1, 1), 0.5), "std": torch.full((1, 3, 1, 1), 0.25)}
     torch.save(prefixed(random_smp("fpn").state_dict(), "model.") | statistics, tmp_path / "a.ckpt")
     (member,) = assemble(checkpoint.read(tmp_path / "a.ckpt"), SETTINGS)[0].members

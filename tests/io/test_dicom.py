@@ -1,7 +1,9 @@
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
 from pydicom import uid
+from pydicom.encaps import encapsulate
 from pydicom.pixels import convert_color_space
 
 from tests.support import frames_of, small_phantom, write_dicom
@@ -54,6 +56,22 @@ def test_compressed_cine_heeds_the_stride(tmp_path, syntax):
     data.save_as(tmp_path / "a.dcm")
     scan, frames = frames_of(tmp_path / "a.dcm", stride=2)
     assert scan.kind == "clip" and (np.stack(frames) == cine[::2]).all()
+
+
+@pytest.mark.parametrize(("pixels", "colour"), [(IMAGE, "MONOCHROME2"), (COLOUR, "RGB")])
+@pytest.mark.parametrize("syntax", [uid.JPEGLosslessSV1, uid.JPEGLSLossless])
+def test_lossless_jpeg_is_exact_and_damage_is_an_error(tmp_path, syntax, pixels, colour):
+    data = pydicom.dcmread(write_dicom(tmp_path / "a.dcm", pixels, colour))
+    data.file_meta.TransferSyntaxUID = syntax
+    coded = imagecodecs.jpegls_encode(pixels)
+    if syntax == uid.JPEGLosslessSV1:
+        coded = imagecodecs.jpeg8_encode(pixels, lossless=True, predictor=1)
+    for name, frame in (("a.dcm", coded), ("damaged.dcm", coded[: len(coded) // 2])):
+        data.PixelData = encapsulate([bytes(frame)])
+        data.save_as(tmp_path / name)
+    assert (frames_of(tmp_path / "a.dcm")[1][0] == pixels).all()
+    with pytest.raises(InputError):
+        frames_of(tmp_path / "damaged.dcm")
 
 
 def test_only_a_sound_region_is_used(tmp_path):

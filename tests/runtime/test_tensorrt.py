@@ -1,5 +1,6 @@
 import gc
 import inspect
+import json
 import re
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 import uctk
 from tests.support import cli, random_smp, small_phantom, table
+from uctk.bench import run as bench
 from uctk.export.exporter import convert
 from uctk.export.sources import assemble
 from uctk.export.trace import trace
@@ -16,7 +18,7 @@ from uctk.nn import checkpoint
 from uctk.nn.graph import PooledGraph, rewritten
 from uctk.predict import Model
 from uctk.runtime import choose, engine
-from uctk.runtime.gpu import find_gpu
+from uctk.runtime.gpu import Gpu, find_gpu
 from uctk.runtime.plan import Plan
 from uctk.settings import ExportSettings
 from uctk.simulate import probe_images
@@ -79,9 +81,9 @@ def test_the_fakes_have_the_real_names_and_arguments():
         for name, member in public(own).items():
             genuine = getattr(real, name)
             if inspect.isfunction(member):  # The bindings give their signatures only as text.
-                signature = re.search(rf"{name}\((.*)\)", genuine.__doc__)[1]
-                ours = list(inspect.signature(member).parameters)[1:]
-                assert re.search(".*".join(ours), signature), (name, signature)
+                signatures = re.findall(rf"{name}\((.*)\)", genuine.__doc__)
+                ours = ".*".join(list(inspect.signature(member).parameters)[1:])
+                assert any(re.search(ours, signature) for signature in signatures), (name, signatures)
 
 
 def test_a_folder_scores_as_on_the_cpu_and_all_memory_comes_back(fake_gpu, calibrated, phantoms, tmp_path):
@@ -98,6 +100,18 @@ def test_a_folder_scores_as_on_the_cpu_and_all_memory_comes_back(fake_gpu, calib
     )
     gc.collect()
     assert gpu == cpu and fake_gpu.cudart._launches > 0 and fake_gpu.cudart._held() == 0
+
+
+def test_the_gpu_sweep_covers_batches_and_passes(fake_gpu, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "find_gpu", lambda: Gpu("Fake", "7.5", "580.1", 16000, 10, 1590, 5000, 40))
+    monkeypatch.setattr(bench, "installed", lambda name: name == "tensorrt")
+    command = ["bench", "--model", model, "--no-baselines", "--no-folder", "--seconds", 0.001]
+    assert "Fake at 1590 MHz" in cli(*command, "--json", tmp_path / "b.json")
+    swept = [
+        (row["batch"], row["passes"]) for row in json.loads((tmp_path / "b.json").read_text())["latency"]
+    ]
+    assert swept == [(1, 10), (8, 10), (32, 10), (8, 30)] and len(fake_gpu.builds) == 4
+    assert "4 setting(s)" in cli(*command, "--time-limit", 1e-9)
 
 
 def test_it_runs_without_a_cuda_graph(fake_gpu, model):

@@ -45,9 +45,13 @@ def test_dicom_is_cropped_measured_and_anonymous(model, tmp_path):
     assert float(found["IM1", ""]["area_mm2"]) == pytest.approx(mask.sum() * 0.1)
     assert [(row["path"], row["frames"]) for row in table(out / "clips.csv")] == [("cine.dcm", "3")]
     assert (highdicom.seg.segread(out / "seg/IM1.dcm").pixel_array == mask).all()
-    cine = highdicom.seg.segread(out / "seg/cine.dcm.dcm")
-    (source,) = cine.get_source_image_uids()
-    assert (cine.get_pixels_by_source_frame(source[2], [1])[0, ..., 0] == mask).all()
+    third = highdicom.seg.segread(out / "seg/cine.dcm/000002.dcm")
+    (source,) = third.PerFrameFunctionalGroupsSequence[0].DerivationImageSequence[0].SourceImageSequence
+    assert (source.ReferencedFrameNumber, source.ReferencedSOPClassUID) == (
+        3,
+        uid.UltrasoundMultiFrameImageStorage,
+    )
+    assert (third.pixel_array * 255 == np.asarray(Image.open(out / "masks/cine.dcm/000002.png"))).all()
     assert not any(b"SECRET" in path.read_bytes() for path in out.rglob("*") if path.is_file())
 
 

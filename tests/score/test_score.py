@@ -95,6 +95,9 @@ def test_evaluate_agrees_with_other_libraries(model, tmp_path):
     assert len(list((tmp_path / "out/figures").glob("*.png"))) == 3
 
     cli("evaluate", tmp_path / "in", "--model", model, "-o", tmp_path / "blank", "--unpaired", "empty")
+    assert "another command" in cli(
+        "score", tmp_path / "in", "--model", model, "-o", tmp_path / "out", code=2
+    )
     assert rows(tmp_path / "blank")["unlabelled.png"]["dice"] == "0"
 
 

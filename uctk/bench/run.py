@@ -1,5 +1,7 @@
 """The API behind `uctk bench`."""
 
+import contextlib
+import gc
 import itertools
 import logging
 import platform
@@ -105,8 +107,7 @@ def _ways(
             "tiled PyTorch" + ", fp16" * half,
             partial(run, Plain(network, True), channels_last=True, half=half),
         )
-    # The backends that build no engine come first, so that a short time limit still covers them.
-    for backend in filter(installed, reversed(BACKENDS[device])):
+    for backend in filter(installed, BACKENDS[device]):
         for precision, model in variants.items():
             if precision != "int8" or backend in ("openvino", "tensorrt"):
                 own = Plan(model, plan.passes, plan.batch)
@@ -170,14 +171,24 @@ def _with_ratios(results: list[dict[str, Any]], baseline: str) -> list[dict[str,
 
 def _release_gpu_memory(network: Any, device: str) -> None:
     if network is not None and device == "cuda":
+        gc.collect()
         require("torch", "train", "bench").cuda.empty_cache()
+
+
+def _build_engines(variants: dict[str, ModelFile], passes: int) -> None:
+    """Ahead of the sweep and its time limit. They are cached, so only the first run waits."""
+    from uctk.runtime.engine import cached_engine
+
+    for (batch, multiple), model in itertools.product(_GPU_SWEEP, variants.values()):
+        with contextlib.suppress(UctkError):  # The sweep meets the error again, and reports it.
+            cached_engine(Plan(model, passes * multiple, batch))
 
 
 def benchmark(
     model: PathLike | None = None, settings: BenchSettings = BenchSettings(), progress: Progress = silent
 ) -> dict[str, Any]:
     """Model-only latency and whole-folder speed, with the machine and the versions."""
-    file, gpu, started = ModelFile.read(model), find_gpu(), time.monotonic()
+    file, gpu = ModelFile.read(model), find_gpu()
     if settings.device == "cuda" and gpu is None:
         raise UctkError("CUDA was asked for, but there is no GPU. Run `uctk doctor`.")
     device, network = "cuda" if gpu and settings.device != "cpu" else "cpu", None
@@ -189,8 +200,12 @@ def benchmark(
         log.warning("The baselines need the `train` extra, so only uctk is timed.")
     variants, passes = _variants(file, settings), settings.passes or file.spec.passes
     images, latency, skipped = probe_images(_PROBES, file.spec.channels, file.spec.size), [], []
+    if device == "cuda" and installed("tensorrt"):
+        _build_engines(variants, passes)
+    started = time.monotonic()
     for batch, multiple in _GPU_SWEEP if device == "cuda" else _GPU_SWEEP[:1]:
         plan, entries = Plan(file, passes * multiple, batch), []
+        _release_gpu_memory(network, device)
         for name, make in _ways(variants, plan, network, device):
             if device == "cuda" and time.monotonic() - started > settings.time_limit:
                 skipped.append(f"{name}, batch {batch}, {plan.passes} passes")

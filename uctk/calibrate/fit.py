@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -34,7 +33,7 @@ class ClassFindings:
     table: list[quality.Candidate]
     fit: QualityFit
     certificate: guarantee.Certificate
-    other_limits: dict[float, float] = field(default_factory=dict)
+    other_limits: dict[float, float | None] = field(default_factory=dict)
     """Where nothing was certified: the lowest risk that a lower min-dice would have allowed."""
 
 
@@ -136,10 +135,7 @@ def fit_class(
     lower = [
         limit for limit in (0.6, 0.5, 0.3) if limit < settings.min_dice and threshold is None and len(tested)
     ]
-    others: dict[float, Any] = {
-        limit: guarantee.certify(confidence, dice[tested] < limit, settings.risk).lowest_risk
-        for limit in lower
-    }
+    others = {d: guarantee.certify(confidence, dice[tested] < d, settings.risk).lowest_risk for d in lower}
     return ClassFindings(table, fit, certificate, others)
 
 
@@ -148,7 +144,8 @@ def fit_all(model: Model, cases: Sequence[Case], groups: Array, settings: Calibr
     distinct = np.random.default_rng(0).permutation(np.unique(groups))
     if len(distinct) < FEWEST_GROUPS:
         raise UctkError(
-            f"Calibration needs {FEWEST_GROUPS} independent cases, and {guarantee.fewest_cases(settings.risk)} to "
+            f"Calibration needs {FEWEST_GROUPS} independent cases, and "
+            f"{guarantee.fewest_cases(settings.risk)} to "
             f"certify a threshold. With patients and near-duplicates joined, there are {len(distinct)}."
         )
     fitting = np.isin(groups, distinct[::2] if len(distinct) >= GROUPS_TO_SPLIT else distinct)

@@ -63,7 +63,7 @@ def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -
         if found[key]:
             say_table(list(shown.values()), [[row[column] for column in shown] for row in found[key]])
     if skipped := found["skipped_for_time"]:
-        say(f"{len(skipped)} setting(s) passed --time-limit. A second run reuses the engines.")
+        say(f"{len(skipped)} setting(s) passed --time-limit.")
     if json_file:
         write_json(json_file, found)
         speeds = {

@@ -10,6 +10,7 @@ from pydicom import uid
 from pydicom.pixels import apply_color_lut, iter_pixels
 
 from uctk.errors import InputError, NoImageError
+from uctk.io import dicom_codecs
 from uctk.io.video import check_frames
 from uctk.preprocess import check_size, normalise, to_uint8
 from uctk.records import Array, Box, Bytes, Frame, Geometry, Scan
@@ -17,8 +18,10 @@ from uctk.records import Array, Box, Bytes, Frame, Geometry, Scan
 _SPATIAL_2D, _CENTIMETRES = 1, 3  # PS3.3 C.8.5.5.1.1 and C.8.5.5.1.15
 _MIN_REGION_SIDE = 32
 
-# GDCM would be pydicom's first choice, but it reads damaged JPEG data without complaint.
+# Named, so that results do not depend on which other decoders happen to be installed.
 _PLUGINS = dict.fromkeys((uid.JPEGBaseline8Bit, uid.JPEG2000, uid.JPEG2000Lossless), "pillow")
+_PLUGINS |= dict.fromkeys(dicom_codecs.SYNTAXES, dicom_codecs.NAME)
+dicom_codecs.register()
 
 
 def _geometry(header: pydicom.Dataset) -> Geometry:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from uctk.errors import UctkError, some
 from uctk.io import pairing
-from uctk.io.files import GENERATED_FOLDERS, STATE_FOLDER, PathLike
+from uctk.io.files import CURVES, GENERATED_FOLDERS, STATE_FOLDER, PathLike
 from uctk.io.scans import is_dicom, split_name
 from uctk.io.tables import read_by_path
 from uctk.records import Item
@@ -60,7 +60,7 @@ def walk(root: Path, left_out: Counter[str]) -> Iterator[str]:
         if (status.st_dev, status.st_ino) in seen:
             continue
         seen.add((status.st_dev, status.st_ino))
-        generated = GENERATED_FOLDERS if (root / folder / STATE_FOLDER).is_dir() else ()
+        generated = (*GENERATED_FOLDERS, CURVES) if (root / folder / STATE_FOLDER).is_dir() else ()
         with os.scandir(root / folder) as entries:
             for entry in entries:
                 if entry.name == STATE_FOLDER or entry.name in generated:

@@ -21,6 +21,7 @@ STATE_FOLDER = ".uctk"
 """Marks a folder as uctk's output."""
 GENERATED_FOLDERS = ("masks", "entropy", "previews", "seg", "figures")
 """What such a folder holds that a later search must not take for inputs."""
+CURVES = "curves.png"
 
 # Run-length matching at the lowest level is the fastest way to code masks and smooth maps.
 _CODING = {

@@ -13,7 +13,7 @@ _PER_INPUT = {
     "masks": (".png", ""),
     "entropy": (".png", ""),
     "previews": (".jpg", ".mask.png", ".entropy.png", ""),
-    "seg": (".dcm",),
+    "seg": (".dcm", ""),
 }
 
 
@@ -76,5 +76,7 @@ class Layout:
             for ending in endings:
                 path = self.root / folder / (name + ending)
                 # For the input a.jpg.png, the file masks/a.jpg.png belongs to a.jpg.
-                if os.path.lexists(path) and (ending or path.is_dir() or path.suffix not in (".png", ".jpg")):
+                if os.path.lexists(path) and (
+                    ending or path.is_dir() or name.lower().endswith((".nii", ".nii.gz"))
+                ):
                     _delete(path)

@@ -1,56 +1,67 @@
 """Masks as DICOM SEG, through highdicom. It refers to its source by UID and names no patient."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import highdicom
-import numpy as np
 import pydicom
-from PIL import Image
 from pydicom.sr.codedict import codes
-from pydicom.uid import generate_uid
+from pydicom.uid import UltrasoundImageStorage, generate_uid
 
 from uctk import __version__
 from uctk.errors import InputError, first_line
+from uctk.records import Bytes
 
 _KEPT = (
-    "SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "SeriesInstanceUID", "Modality", "Rows", "Columns",
-    "NumberOfFrames", "FrameOfReferenceUID", "ImagePositionPatient", "ImageOrientationPatient",
-    "PixelSpacing", "SliceThickness", "LossyImageCompression",
-)  # fmt: skip
+    "SOPClassUID",
+    "SOPInstanceUID",
+    "StudyInstanceUID",
+    "SeriesInstanceUID",
+    "Modality",
+    "Rows",
+    "Columns",
+)
+_GEOMETRY = (
+    "FrameOfReferenceUID",
+    "ImagePositionPatient",
+    "ImageOrientationPatient",
+    "PixelSpacing",
+    "SliceThickness",
+)
 _REQUIRED_BUT_EMPTY = (
     "PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID", "StudyDate",
     "StudyTime", "ReferringPhysicianName",
 )  # fmt: skip
 
 
-def _anonymous(path: Path) -> pydicom.Dataset:
-    """highdicom copies the patient and the study from its source, so it gets one that has neither."""
-    header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=list(_KEPT))
+def _stand_in(source: pydicom.Dataset) -> pydicom.Dataset:
+    """What highdicom gets for a source. It would copy the patient, and it refuses cine loops that
+    have no frame of reference, as well as retired SOP classes."""
+    header = pydicom.Dataset()
+    placed = all(source.get(keyword) for keyword in _GEOMETRY)
+    for keyword in _KEPT + _GEOMETRY * placed:
+        setattr(header, keyword, getattr(source, keyword))
     for keyword in _REQUIRED_BUT_EMPTY:
         setattr(header, keyword, None)
+    header.SOPClassUID = UltrasoundImageStorage
     return header
 
 
 def write_seg(
-    source: Path, masks: Mapping[int, Path], classes: Sequence[str], model_hash: str, output: Path
+    path: Path, frame: int | None, labels: Bytes, classes: Sequence[str], model_hash: str, output: Path
 ) -> None:
-    """`masks` are the PNG files of the frames that were scored."""
-    header = _anonymous(source)
-    labels = np.zeros((int(header.get("NumberOfFrames") or 1), header.Rows, header.Columns), np.uint8)
-    for index, path in masks.items():
-        with Image.open(path) as mask:
-            labels[index] = np.minimum(np.asarray(mask), len(classes))
+    """The mask of the DICOM image at `path`, or of one of its frames."""
+    source = pydicom.dcmread(path, stop_before_pixels=True)
     algorithm = highdicom.AlgorithmIdentificationSequence(
         "uctk", codes.DCM.ArtificialIntelligence, model_hash[:16]
     )
-    segments = [
-        highdicom.seg.SegmentDescription(
-            number, name, codes.SCT.Tissue, codes.SCT.Tissue, "AUTOMATIC", algorithm
-        )
-        for number, name in enumerate(classes, start=1)
-    ]
+    tissue = codes.SCT.Tissue
     try:
+        header = _stand_in(source)
+        segments = [
+            highdicom.seg.SegmentDescription(number, name, tissue, tissue, "AUTOMATIC", algorithm)
+            for number, name in enumerate(classes, start=1)
+        ]
         segmentation = highdicom.seg.Segmentation(
             source_images=[header],
             pixel_array=labels,
@@ -58,8 +69,8 @@ def write_seg(
             segment_descriptions=segments,
             series_instance_uid=generate_uid(entropy_srcs=[header.SeriesInstanceUID, model_hash, "series"]),
             series_number=300,
-            sop_instance_uid=generate_uid(entropy_srcs=[header.SOPInstanceUID, model_hash, str(list(masks))]),
-            instance_number=1,
+            sop_instance_uid=generate_uid(entropy_srcs=[header.SOPInstanceUID, model_hash, str(frame)]),
+            instance_number=(frame or 0) + 1,
             manufacturer="uctk",
             manufacturer_model_name="uctk",
             software_versions=__version__,
@@ -68,4 +79,10 @@ def write_seg(
         )
     except (AttributeError, ValueError, TypeError) as error:
         raise InputError(f"no DICOM SEG can be made for it: {first_line(error)}") from error
+    for element in segmentation.iterall():
+        if element.keyword == "ReferencedSOPClassUID":
+            element.value = source.SOPClassUID
+    if frame is not None:
+        for group in segmentation.PerFrameFunctionalGroupsSequence:
+            group.DerivationImageSequence[0].SourceImageSequence[0].ReferencedFrameNumber = frame + 1
     segmentation.save_as(output)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +14,8 @@ from uctk.nn.passes import class_maps
 from uctk.nn.unet import rewrite_for_inference
 from uctk.spec import Spec
 from uctk.uncertainty import entropy
+
+_GRAM_CHANNELS, _GRAM_PRODUCTS = 64, 1 << 22
 
 
 def rewritten(network: Network, size: tuple[int, int]) -> Network:
@@ -34,9 +37,21 @@ def _features(maps: Sequence[Tensor], images: int) -> Tensor:
     return torch.cat(statistics, 1)
 
 
+# Neither of the next two uses an fp32 matrix product, which TensorRT-RTX cannot build for a T4.
+
+
 def _gram(decoded: Tensor, images: int) -> Tensor:
-    x = decoded.narrow(0, 0, images).float().flatten(2)
-    return x @ x.transpose(1, 2) / x.shape[2]
+    """Over a regular sample of the pixels."""
+    x = decoded.narrow(0, 0, images)[:, :_GRAM_CHANNELS]
+    step = math.ceil(math.sqrt(x.shape[1] ** 2 * x.shape[2] * x.shape[3] / _GRAM_PRODUCTS))
+    x = x[..., ::step, ::step].float().flatten(2)
+    return (x[:, :, None] * x[:, None]).mean(3)
+
+
+def _overlap(masks: Tensor) -> Tensor:
+    """(N, P, P) from (P, N, H, W). A row has at most 2048 pixels, which fp16 counts exactly."""
+    rows = masks.half().permute(1, 2, 0, 3)
+    return (rows @ rows.transpose(2, 3)).float().sum(1)
 
 
 class PooledGraph(nn.Module):
@@ -67,8 +82,7 @@ class PooledGraph(nn.Module):
         total = entropy(means)
         information = (total - entropy(each).mean(0)).mean((1, 2))
         top = functools.reduce(torch.maximum, each)
-        masks = [(p >= top).float().flatten(2).transpose(0, 1) for p in each[1:]]
-        overlap = torch.stack([m @ m.transpose(1, 2) for m in masks], 1)
+        overlap = torch.stack([_overlap(p >= top) for p in each[1:]], 1)
         pooled = torch.stack(means, 1), total, information, overlap
         if not self.describes:
             return pooled

@@ -78,6 +78,8 @@ def _open(plan: Plan, settings: RuntimeSettings, backend: str, device: str) -> t
     runtime = open_backend(plan, backend, device)
     if device == "cuda":
         check_against_cpu(runtime, plan)
+    if "auto" in (settings.backend, settings.device):
+        log.info("Running with %s on %s.", backend, device)
     return runtime, plan
 
 

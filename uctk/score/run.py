@@ -127,6 +127,7 @@ def _check_same_job(job: Job, model: Model, root: Path, journal: Journal) -> Non
     identity = {
         "input folder": str(root.resolve()),
         "model": job.file.hash,
+        "command": "evaluate" if job.labelled else "score",
         **msgspec.to_builtins(job.runtime),
         **msgspec.to_builtins(job.inputs),
         **msgspec.to_builtins(job.outputs),
@@ -135,6 +136,8 @@ def _check_same_job(job: Job, model: Model, root: Path, journal: Journal) -> Non
         "overwrite": None,
     }
     identity, begun = json.loads(json.dumps(identity)), journal.note("identity")
+    if begun is not None and begun.get("command") == "score":  # Evaluating scored inputs loses nothing.
+        begun["command"] = identity["command"]
     if begun is not None and (changed := [key for key in identity if identity[key] != begun.get(key)]):
         if not job.outputs.overwrite and (journal.count("scored") or journal.count("failed")):
             raise UctkError(

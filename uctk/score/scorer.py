@@ -120,6 +120,11 @@ class Scorer:
             self._write_mask(f"masks/{name}.png", mask)
             self._write(f"entropy/{name}.png", levels)
             self._write_preview(name, seen.pixels)
+            if self._outputs.dicom_seg and format_of(seen.item.name) == "dicom":
+                from uctk.io.seg import write_seg
+
+                with atomic(self._layout.root / f"seg/{name}.dcm", self._layout.scratch) as partial:
+                    write_seg(seen.item.path, frame, mask, self._classes, self._model.file.hash, partial)
         return Result(seen.item.name, rows, segments, counts)
 
     def _volume(self, steps: list[Step[Result | Slice]]) -> Result:
@@ -170,41 +175,20 @@ class Scorer:
             ],
         )
 
-    def _frames(self, item: Item, steps: Iterable[Step[Result | Slice]]) -> Iterator[Result]:
-        written: dict[int, str] = {}
-        for step in steps:
-            result = step.outcome
-            if isinstance(result, InputError):
-                result = self._failure(
-                    item, step.index if step.scan and step.scan.kind == "clip" else None, result
-                )
-            elif isinstance(result, Result) and self._outputs.dicom_seg and format_of(item.name) == "dicom":
-                written[step.index or 0] = str(result.rows[0].mask)
-            assert isinstance(result, Result)
-            if step.last and written:
-                try:
-                    self._write_seg(item, written)
-                except InputError as error:
-                    result.rows += self._failure(item, None, error).rows
-            result.last = step.last
-            yield result
-
-    def _write_seg(self, item: Item, written: dict[int, str]) -> None:
-        from uctk.io.seg import write_seg
-
-        masks = {index: self._layout.root / name for index, name in written.items()}
-        with (
-            self.timer("write"),
-            _writing(),
-            atomic(self._layout.root / f"seg/{item.name}.dcm", self._layout.scratch) as partial,
-        ):
-            write_seg(item.path, masks, self._classes, self._model.file.hash, partial)
+    def _result(self, step: Step[Result | Slice]) -> Result:
+        result = step.outcome
+        if isinstance(result, InputError):
+            in_clip = step.scan and step.scan.kind == "clip"
+            result = self._failure(step.item, step.index if in_clip else None, result)
+        assert isinstance(result, Result)
+        result.last = step.last
+        return result
 
     def score(self, items: Iterable[Item]) -> Iterator[Result]:
         steps = run_frames(self._model, items, self._stride, self._labelling, self._frame, self.timer)
         for item, own in itertools.groupby(steps, lambda step: step.item):
             if format_of(item.name) != "nifti":
-                yield from self._frames(item, own)
+                yield from map(self._result, own)
                 continue
             try:
                 yield self._volume(list(own))

@@ -12,7 +12,7 @@ from uctk.duplicates import independent_groups
 from uctk.errors import UctkError
 from uctk.export import export_model
 from uctk.io.discover import Listing
-from uctk.io.files import STATE_FOLDER, PathLike, write_json
+from uctk.io.files import CURVES, STATE_FOLDER, PathLike, write_json
 from uctk.io.layout import Layout
 from uctk.io.modelfile import ModelFile
 from uctk.io.tables import write_table
@@ -72,7 +72,7 @@ def train_model(
             for epoch in history
         ]
         write_table(run / "history.csv", list(epochs[0]), epochs)
-        training_curves(histories, run / "curves.png")
+        training_curves(histories, run / CURVES)
         if not (run / "model.onnx").exists():
             export_model(run, run / "model.onnx")
         listing = Listing([item for item, out in zip(dataset.items, held, strict=True) if out], Counter(), [])

@@ -1,0 +1,80 @@
+"""Training speed beside a plain PyTorch loop, augmentation speed, and the duplicate search.
+
+python benchmarks/training.py DATA
+"""
+
+import itertools
+import sys
+
+import numpy as np
+
+import uctk  # noqa: F401  (first, to turn telemetry off)
+
+# isort: split
+import segmentation_models_pytorch as smp
+import torch
+
+from uctk.augment import augment
+from uctk.duplicates import similar_pairs
+from uctk.parallel import Timer, ordered_map, silent
+from uctk.settings import InputSettings, TrainSettings
+from uctk.train import run
+from uctk.train.data import Batches, load_dataset
+from uctk.train.loop import Trainer
+
+IMAGES, ROUNDS = 48, 3
+
+
+def plain_loop(frames: torch.Tensor, settings: TrainSettings):
+    """bf16 and channels-last, on images that are already in memory, with no augmentation."""
+    model = smp.Unet(settings.encoder, encoder_weights=None, in_channels=1).to(
+        memory_format=torch.channels_last
+    )
+    optimizer, dice = torch.optim.AdamW(model.parameters()), smp.losses.DiceLoss("binary")
+
+    def epoch() -> None:
+        for batch in frames.split(settings.batch_size):
+            with torch.autocast("cpu", torch.bfloat16):
+                logits = model((batch[:, :1] / 255).contiguous(memory_format=torch.channels_last)).float()
+            truth = batch[:, 1:].float()
+            optimizer.zero_grad()
+            (
+                torch.nn.functional.binary_cross_entropy_with_logits(logits, truth) + dice(logits, truth)
+            ).backward()
+            optimizer.step()
+
+    return epoch
+
+
+def main(folder: str) -> None:
+    settings, timer = TrainSettings(device="cpu"), Timer()
+    data = load_dataset([folder], (), settings, InputSettings(unpaired="skip"), silent)
+    spec, batches = run.describe(data, settings), Batches(data, np.arange(IMAGES), settings, 0)
+    trainer = Trainer(run.new_network(spec, "none"), run.objective(spec, settings), settings)
+    ways = {
+        "plain": plain_loop(torch.tensor(data.frames[:IMAGES]), settings),
+        "uctk": lambda: trainer.epoch(batches, 0, silent),
+    }
+    for turn, (name, epoch) in itertools.product(range(1 + ROUNDS), ways.items()):
+        with timer(name if turn else "warm-up"):
+            epoch()
+    for name in ways:
+        print(f"{name}: {ROUNDS * IMAGES / timer.seconds[name]:.1f} training images a second")
+
+    def augmented(index: int) -> object:
+        image, labels = data.frames[index % len(data.frames)]
+        return augment(image[..., None], labels, ["ultrasound"], np.random.default_rng(index))
+
+    with timer("augment"):
+        count = sum(1 for _ in ordered_map(augmented, range(5000)))
+    print(f"ultrasound augmentation: {60 * count / timer.seconds['augment']:.0f} images a minute")
+
+    for count in (12_500, 50_000):
+        vectors = np.random.default_rng(0).standard_normal((count, 256), np.float32) / 16
+        with timer(str(count)):
+            similar_pairs(vectors)
+        print(f"duplicate search, {count} signatures: {timer.seconds[str(count)]:.1f} s")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

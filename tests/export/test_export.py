@@ -35,6 +35,15 @@ def test_every_decoder_exports_and_runs_its_encoder_once(tmp_path, arch):
     assert np.abs(exported.probabilities - restored.probabilities).max() < 1e-3
 
 
+def test_a_size_that_is_no_multiple_of_32(tmp_path):
+    for arch in ("unet", "fpn"):
+        random_smp(arch).save_pretrained(tmp_path / arch)
+    assert "100x90" in cli("export", tmp_path / "unet", "--size", "100,90", "-o", tmp_path / "m.onnx")
+    assert "does not suit" in cli(
+        "export", tmp_path / "fpn", "--size", "100", "-o", tmp_path / "m.onnx", code=2
+    )
+
+
 def test_the_file_agrees_with_a_plain_loop_under_the_users_statistics(tmp_path):
     plain = random_smp(activation="sigmoid")
     torch.save(plain.state_dict(), tmp_path / "a.pth")

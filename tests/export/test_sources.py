@@ -75,7 +75,7 @@ def test_pickled_code_never_runs(tmp_path):
         (["--encoder", "resnet18", "--arch", "unet"], "Check --encoder"),
         (["--encoder", ENCODER, "--arch", "fpn"], "Check --arch"),
         (["--encoder", ENCODER, "--arch", "vnet"], "Unknown architecture"),
-        (["--encoder", ENCODER, "--size", "100"], "128"),
+        (["--encoder", ENCODER, "--size", "16"], ">= 32"),
         (["--encoder", ENCODER, "--mean", "0.1,0.2"], "2 values"),
         (["--encoder", ENCODER, "--mean", "123"], "scale of 0 to 1"),
         (["--encoder", ENCODER, "--dropout", "1"], "dropout cannot be"),

@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support import ENCODER, random_smp
 from uctk.nn.graph import rewritten
 from uctk.nn.network import Network
+from uctk.nn.unet import rewrite_for_training
 from uctk.spec import Member, Spec
 
 
@@ -52,7 +53,7 @@ def test_the_rewrites_are_exact(encoder, sites, options):
     net = network(model, sites, encoder, options.get("classes", 1))
     image, keep = inputs(net)
     expected = torch.cat([one_plain_pass(model, image, own, sites) for own in keep])
-    found = rewritten(net, (64, 96))(image, keep).logits
+    found = rewritten(net)(image, keep).logits
     assert (found - expected).abs().max() < 2e-4 * expected.abs().max()
 
 
@@ -65,9 +66,7 @@ def test_segnet_dropout_acts_inside_the_encoder_and_the_decoder():
     for stage, mask in zip(stages, keep[1].split(net.widths, 1), strict=True):
         stage.register_forward_hook(lambda module, given, out, mask=mask: out * mask[..., None, None])
     expected = one_plain_pass(model, image, torch.ones(2, 1000), "bottleneck")
-    torch.testing.assert_close(
-        rewritten(net, (64, 96))(image, keep).logits[2:4], expected, atol=1e-3, rtol=1e-3
-    )
+    torch.testing.assert_close(rewritten(net)(image, keep).logits[2:4], expected, atol=1e-3, rtol=1e-3)
 
 
 @torch.no_grad()
@@ -75,10 +74,21 @@ def test_ten_passes_take_half_the_work_and_move_no_statistics():
     model = random_smp(encoder="tu-efficientnet_b2")
     net = network(model, encoder="tu-efficientnet_b2", size=(256, 256))
     image, before = inputs(net, (256, 256))[0][:1], copy.deepcopy(net.state_dict())
-    fast = rewritten(net, (256, 256))
+    fast = rewritten(net)
     with FlopCounterMode(display=False) as plain:
         net(image)
     with FlopCounterMode(display=False) as folded:
         fast(image, net.random_masks(0.3, 10, 1))
     assert folded.get_total_flops() < 0.5 * 10 * plain.get_total_flops()
     assert all(torch.equal(value, before[key]) for key, value in net.state_dict().items())
+
+
+def test_the_training_decoder_has_smps_gradients():
+    plain = network(random_smp()).train().double()
+    fast = rewrite_for_training(copy.deepcopy(plain))
+    image, keep = inputs(plain)
+    for net in (plain, fast):
+        net(image, keep).logits.square().mean().backward()
+    assert fast.shares_skips and list(fast.state_dict()) == list(plain.state_dict())
+    for ours, theirs in zip(fast.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)

@@ -39,9 +39,7 @@ def full_size(tmp_path_factory):
     path = tmp_path_factory.mktemp("b2") / "b2.pth"
     torch.save(random_smp(encoder="tu-efficientnet_b2").state_dict(), path)
     spec, (network,) = assemble(checkpoint.read(path), ExportSettings("unet", "tu-efficientnet_b2"))
-    ModelFile(trace(PooledGraph(spec, [rewritten(network, spec.size)]), spec), spec).write(
-        path.with_suffix(".onnx")
-    )
+    ModelFile(trace(PooledGraph(spec, [rewritten(network)]), spec), spec).write(path.with_suffix(".onnx"))
     return path.with_suffix(".onnx")
 
 

@@ -65,7 +65,7 @@ def export_model(
     elif settings.precision == "fp16":
         log.info("fp16 is checked on simulated images. Give --images to check it on your own.")
 
-    graph = PooledGraph(spec, [rewritten(network, spec.size) for network in networks])
+    graph = PooledGraph(spec, [rewritten(network) for network in networks])
     model = exact = ModelFile(trace(graph, spec), spec)
     proof.check_structure(exact)
     checks: dict[str, object] = {"difference_from_torch": proof.check_against_torch(exact, networks)}

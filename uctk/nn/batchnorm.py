@@ -24,7 +24,7 @@ def _uses(output: Tensor) -> Counter[Any]:
     return uses
 
 
-def fold_batchnorm(network: Network, size: tuple[int, int]) -> None:
+def fold_batchnorm(network: Network) -> None:
     """In place. A pair is folded only if nothing but the BatchNorm reads the convolution."""
     makers: dict[Any, Any] = {}
     read: dict[str, Any] = {}
@@ -40,7 +40,7 @@ def fold_batchnorm(network: Network, size: tuple[int, int]) -> None:
                     module.register_forward_pre_hook(lambda m, i, n=name: read.update({n: i[0].grad_fn}))
                 )
             hooks.enter_context(module.register_forward_pre_hook(lambda m, i: calls.update([m])))
-        uses = _uses(network.eval()(torch.zeros(1, network.member.in_channels, *size)).logits)
+        uses = _uses(network.eval()(torch.zeros(1, network.member.in_channels, *network.size)).logits)
     for name, source in read.items():
         norm: Any = network.get_submodule(name)
         conv = makers.get(source)

@@ -18,10 +18,10 @@ from uctk.uncertainty import entropy
 _GRAM_CHANNELS, _GRAM_PRODUCTS = 64, 1 << 22
 
 
-def rewritten(network: Network, size: tuple[int, int]) -> Network:
+def rewritten(network: Network) -> Network:
     """A copy that gives the same results with less work."""
     fast = copy.deepcopy(network).eval().requires_grad_()
-    fold_batchnorm(fast, size)
+    fold_batchnorm(fast)
     rewrite_for_inference(fast)
     return fast.eval().requires_grad_(False)
 
@@ -91,7 +91,7 @@ class PooledGraph(nn.Module):
 
 def restore(spec: Spec, weights: dict[str, Tensor]) -> PooledGraph:
     """The module that a model file was exported from, in fp32, given the file's initializers."""
-    graph = PooledGraph(spec, [rewritten(Network(spec, member), spec.size) for member in spec.members])
+    graph = PooledGraph(spec, [rewritten(Network(spec, member)) for member in spec.members])
     # Layers that never run, such as PSPNet's deepest stages, are not in the file.
     graph.load_state_dict(weights, strict=False)
     return graph.eval()

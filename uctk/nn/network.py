@@ -58,7 +58,10 @@ class Network(nn.Module):
         super().__init__()
         self.member, self.sites = member, spec.dropout_sites
         self.model: Any = build_smp(member) if model is None else model
-        self.model.segmentation_head[-1] = nn.Identity()  # an activation, if the user had one
+        for module in self.model.segmentation_head.modules():
+            if isinstance(module, smp.base.modules.Activation):  # We need logits.
+                module.activation = nn.Identity()
+        self.size = spec.size
         self.layout = torch.channels_last
         self.shares_skips = False
         """Whether the decoder takes skips that have not been repeated for each pass."""

@@ -129,11 +129,17 @@ class BlockedHead(nn.Module):
 
 
 def _is_plain_unet(network: Network, norm: type[nn.Module]) -> bool:
-    return network.member.arch == "unet" and all(
-        block.interpolation_mode == "nearest"
-        and isinstance(block.attention1.attention, nn.Identity)
-        and isinstance(block.conv1[1], norm)
-        for block in network.model.decoder.blocks
+    stride = 2 ** (len(network.model.encoder.out_channels) - 1)
+    doubles = not any(side % stride for side in network.size)  # Otherwise smp upsamples by odd factors.
+    return (
+        network.member.arch == "unet"
+        and doubles
+        and all(
+            block.interpolation_mode == "nearest"
+            and isinstance(block.attention1.attention, nn.Identity)
+            and isinstance(block.conv1[1], norm)
+            for block in network.model.decoder.blocks
+        )
     )
 
 

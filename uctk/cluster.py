@@ -2,14 +2,14 @@
 
 import logging
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from uctk.errors import UctkError, first_line, require
 from uctk.predict import Model
 from uctk.records import Item
+from uctk.score.job import Effort, Job, score_here
 from uctk.score.journal import Result
-from uctk.score.run import Effort, Job, score_here
 
 _MOST_PER_TASK = 64
 
@@ -39,7 +39,7 @@ class Worker:
 
 def score_on_ray(
     address: str, job: Job, model: Model, items: Sequence[Item], effort: Effort
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     if address == "local":  # A new head node asks cloud metadata addresses, whatever its settings.
         raise UctkError("--ray joins a cluster that is already running. Leave it out to use this computer.")
     ray = require("ray", "ray", "--ray")

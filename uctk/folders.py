@@ -9,7 +9,8 @@ from uctk.io.files import PathLike
 from uctk.io.layout import Layout
 from uctk.io.modelfile import ModelFile
 from uctk.parallel import Progress, silent
-from uctk.score.run import Job, Summary, run_job, score_here
+from uctk.score.job import Job, score_here
+from uctk.score.run import Summary, run_job
 from uctk.settings import GroupSettings, InputSettings, OutputSettings, ReviewSettings, RuntimeSettings
 
 

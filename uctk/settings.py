@@ -101,7 +101,7 @@ class GroupSettings(Settings, frozen=True):
 class OutputSettings(Settings, frozen=True):
     report: Annotated[bool, "Write report.html and the previews that it shows."] = True
     dicom_seg: Annotated[bool, "Also write the masks of DICOM inputs as DICOM SEG."] = False
-    overwrite: Annotated[bool, "Replace results in OUT from another model or setting."] = False
+    overwrite: Annotated[bool, "Discard results in OUT from other inputs, models or settings."] = False
 
 
 class ExportSettings(Settings, frozen=True):

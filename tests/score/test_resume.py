@@ -107,7 +107,21 @@ def test_only_what_changed_is_scored_again(model, archive, tmp_path):
     (out / "masks/stills/p3.png.png").unlink()
     assert uctk.score_folder(archive, out, model).run["scored_now"] == 5
     uctk.score_folder(archive, tmp_path / "fresh", model)
-    assert outputs(out) == outputs(tmp_path / "fresh")
+    fresh, resumed = outputs(tmp_path / "fresh"), outputs(out)
+    assert fresh.items() <= resumed.items() and all(
+        "p2.png" in name for name in resumed.keys() - fresh.keys()
+    )
+    assert "masks/stills/p2.png.png" in resumed
+    cli("score", archive, "--model", model, "-o", out, "--overwrite")
+    assert outputs(out) == fresh
+
+
+def test_scoring_one_file_keeps_the_results_of_the_others(model, phantoms, tmp_path):
+    cli("score", phantoms, "--model", model, "-o", tmp_path)
+    before = outputs(tmp_path)
+    assert "11 earlier input(s)" in cli("score", phantoms / "p1.png", "--model", model, "-o", tmp_path)
+    assert len(table(tmp_path / "scores.csv")) == 1
+    assert uctk.score_folder(phantoms, tmp_path, model).run["scored_now"] == 0 and outputs(tmp_path) == before
 
 
 def test_other_settings_never_mix(model, calibrated, phantoms, tmp_path):

@@ -22,6 +22,8 @@ CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, value TEXT);
 CREATE TABLE IF NOT EXISTS inputs (name BLOB PRIMARY KEY, stamp TEXT, state TEXT, mask BLOB) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS rows (name BLOB, class TEXT, entropy REAL, row TEXT, segments TEXT, counts TEXT);
 CREATE INDEX IF NOT EXISTS rows_of_input ON rows (name);
+CREATE TEMP TABLE hidden (name BLOB PRIMARY KEY);
+CREATE TEMP VIEW shown AS SELECT rowid AS position, * FROM rows WHERE name NOT IN hidden;
 """
 
 
@@ -69,7 +71,12 @@ class Journal:
         return (found[0], found[1], os.fsdecode(found[2])) if found else None
 
     def count(self, state: str) -> int:
-        return int(self._db.execute("SELECT count(*) FROM inputs WHERE state = ?", (state,)).fetchone()[0])
+        query = "SELECT count(*) FROM inputs WHERE state = ? AND name NOT IN hidden"
+        return int(self._db.execute(query, (state,)).fetchone()[0])
+
+    def hide(self, name: str) -> None:
+        """Leave an input out of what this run reads, and keep its record."""
+        self._db.execute("INSERT INTO hidden VALUES (?)", (os.fsencode(name),))
 
     def forget(self, name: str) -> None:
         for table in ("inputs", "rows"):
@@ -102,7 +109,7 @@ class Journal:
 
     def entropy_at(self, name: str, rank: Callable[[int], int]) -> float | None:
         """A class's segment entropy at `rank(number of masks)`, counted from 1 and from the highest."""
-        where = "FROM rows WHERE class = ? AND entropy IS NOT NULL"
+        where = "FROM shown WHERE class = ? AND entropy IS NOT NULL"
         place = rank(self._db.execute(f"SELECT count(*) {where}", (name,)).fetchone()[0])
         found = self._db.execute(
             f"SELECT entropy {where} ORDER BY entropy DESC LIMIT 1 OFFSET ?", (name, place - 1)
@@ -112,20 +119,22 @@ class Journal:
     def rows(self, key: Callable[[Row], float] | None = None) -> Iterator[Row]:
         """Sorted by `key`, then by path, frame and class. SQLite sorts on disk where it must."""
         self._db.create_function("sort_key", 1, lambda text: key(Row(**json.loads(text))) if key else 0)
-        order = "sort_key(row), name, rowid" if key else "name, rowid"
+        order = "sort_key(row), name, position" if key else "name, position"
         return (
-            Row(**json.loads(text)) for (text,) in self._db.execute(f"SELECT row FROM rows ORDER BY {order}")
+            Row(**json.loads(text)) for (text,) in self._db.execute(f"SELECT row FROM shown ORDER BY {order}")
         )
 
     def segments(self) -> Iterator[dict[str, Any]]:
-        query = "SELECT name, json_extract(row, '$.frame'), class, segments FROM rows ORDER BY name, rowid"
+        query = (
+            "SELECT name, json_extract(row, '$.frame'), class, segments FROM shown ORDER BY name, position"
+        )
         for name, frame, kind, segments in self._db.execute(query):
             for number, segment in enumerate(json.loads(segments), start=1):
                 yield {"segment": number, "path": os.fsdecode(name), "frame": frame, "class": kind, **segment}
 
     def counts(self) -> Iterator[tuple[str, dict[str, Reliability]]]:
         for name, text in self._db.execute(
-            "SELECT name, counts FROM rows WHERE counts != '{}' ORDER BY name, rowid"
+            "SELECT name, counts FROM shown WHERE counts != '{}' ORDER BY name, position"
         ):
             yield (
                 os.fsdecode(name),

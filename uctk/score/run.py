@@ -1,14 +1,11 @@
 """A whole run: what is left to do, doing it, and summing up."""
 
-import itertools
-import json
-import logging
-import os
 import platform
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,63 +16,19 @@ from uctk.duplicates import named_patients
 from uctk.errors import UctkError, require
 from uctk.io.discover import Listing
 from uctk.io.files import write_json
-from uctk.io.layout import Layout
-from uctk.io.modelfile import ModelFile
 from uctk.io.scans import format_of
-from uctk.parallel import Progress, Timer, silent
+from uctk.parallel import Progress, silent
 from uctk.predict import Model
-from uctk.records import Item, Row
+from uctk.records import Row
 from uctk.report.page import write_report
 from uctk.score import evaluation
+from uctk.score.job import Effort, Executor, Job, score_here
 from uctk.score.journal import FORMAT_VERSION, Journal, Result, open_journal
-from uctk.score.scorer import Scorer
+from uctk.score.resume import check_same_job, pending_items
 from uctk.score.summaries import Decided, write_tables
 from uctk.settings import (
     CalibrateSettings,
-    GroupSettings,
-    InputSettings,
-    OutputSettings,
-    ReviewSettings,
-    RuntimeSettings,
 )
-
-log = logging.getLogger(__name__)
-
-_WORST_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Job:
-    """All that decides a run's results. Ray sends it to its actors."""
-
-    file: ModelFile
-    layout: Layout
-    labelled: bool
-    runtime: RuntimeSettings = RuntimeSettings()
-    inputs: InputSettings = InputSettings()
-    outputs: OutputSettings = OutputSettings()
-    review: ReviewSettings = ReviewSettings()
-    groups: GroupSettings = GroupSettings()
-
-    def scorer(self, model: Model) -> Scorer:
-        return Scorer(model, self.layout, self.inputs, self.outputs, self.labelled)
-
-
-@dataclass
-class Effort:
-    """What did the work and how long it took."""
-
-    runtimes: list[dict[str, str]] = field(default_factory=list)
-    timer: Timer = field(default_factory=Timer)
-
-    def include(self, runtime: dict[str, str], seconds: dict[str, float]) -> None:
-        if runtime not in self.runtimes:
-            self.runtimes.append(runtime)
-        for stage, spent in seconds.items():
-            self.timer.add(stage, spent)
-
-
-Executor = Callable[[Job, Model, Sequence[Item], Effort], Iterator[Result]]
 
 
 @dataclass(frozen=True)
@@ -94,87 +47,25 @@ class Summary:
         return dict(self.run["counts"])
 
 
-def score_here(job: Job, model: Model, items: Sequence[Item], effort: Effort) -> Iterator[Result]:
-    with effort.timer("compile"):
-        batcher, scorer = model.start(), job.scorer(model)
-    runtime = {
-        "backend": model.runtime.backend,
-        "device": model.runtime.device,
-        "version": model.runtime.version,
-    }
-    effort.include(runtime, {})
-    batcher.timer = scorer.timer
-    yield from scorer.score(items)
-    effort.include(runtime, scorer.timer.seconds)
-
-
-def _stamp(item: Item) -> str:
-    """Changes when an input or its masks do."""
-    marks: list[object] = [item.problem, item.blank]
+def _record(
+    results: Generator[Result, None, None],
+    journal: Journal,
+    effort: Effort,
+    done: int,
+    total: int,
+    progress: Progress,
+) -> None:
     try:
-        for name in (item.name, *item.more_channels, *item.masks):
-            path = os.path.join(item.root, name)
-            is_folder = name in item.masks and os.path.isdir(path)
-            for file in sorted(Path(path).iterdir()) if is_folder else [path]:
-                status = os.stat(file)
-                marks += os.path.basename(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    except OSError as error:
-        marks.append(error.errno)
-    return json.dumps(marks)
-
-
-def _check_same_job(job: Job, model: Model, root: Path, journal: Journal) -> None:
-    identity = {
-        "input folder": str(root.resolve()),
-        "model": job.file.hash,
-        "command": "evaluate" if job.labelled else "score",
-        **msgspec.to_builtins(job.runtime),
-        **msgspec.to_builtins(job.inputs),
-        **msgspec.to_builtins(job.outputs),
-        "passes": model.passes,
-        "batch_size": None,
-        "overwrite": None,
-    }
-    identity, begun = json.loads(json.dumps(identity)), journal.note("identity")
-    if begun is not None and begun.get("command") == "score":  # Evaluating scored inputs loses nothing.
-        begun["command"] = identity["command"]
-    if begun is not None and (changed := [key for key in identity if identity[key] != begun.get(key)]):
-        if not job.outputs.overwrite and (journal.count("scored") or journal.count("failed")):
-            raise UctkError(
-                f"{job.layout.root} holds results for another {', '.join(changed).replace('_', '-')}. "
-                "Choose another OUT, or replace them with --overwrite."
-            )
-        journal.set_note("identity", {"replaced": True})  # If killed now, nothing old is taken as done.
+        with closing(results):  # The workers stop before the lock is given up.
+            for result in results:
+                journal.set_note("runtimes", effort.runtimes)
+                journal.add(result)
+                done += result.last
+                progress("scoring", done, total)
+    except KeyboardInterrupt:
         journal.commit()
-        job.layout.remove_summaries()
-        job.layout.remove_all()
-        journal.clear()
-    journal.set_note("identity", identity)
-
-
-def _pending(items: Sequence[Item], layout: Layout, journal: Journal) -> list[Item]:
-    """The inputs that are new, changed, unfinished or failed. Results that no longer hold are removed."""
-    layout.remove_summaries()
-    names = {item.name for item in items}
-    for gone in [name for name in journal.names() if name not in names]:
-        layout.remove(gone)
-        journal.forget(gone)
-    pending = []
-    for item in items:
-        stamp, known = _stamp(item), journal.lookup(item.name)
-        if (
-            known
-            and known[0] == stamp
-            and known[1] in ("scored", "no image")
-            and os.path.exists(f"{layout.root}/{known[2]}")
-        ):
-            continue
-        if known and known[0] != stamp:
-            layout.remove(item.name)
-        journal.expect(item.name, stamp)
-        pending.append(item)
+        raise
     journal.commit()
-    return pending
 
 
 def _evaluate(
@@ -224,46 +115,37 @@ def run_job(
         {item.root for item in items} | {(item.root / mask).parent for item in items for mask in item.masks}
     )
     with open_journal(layout) as journal:
-        _check_same_job(job, model, items[0].root, journal)
+        check_same_job(job, model, items[0].root, journal)
         layout.clear_scratch()
-        pending = _pending(items, layout, journal)
+        pending = pending_items(items, job, journal)
         effort.runtimes = (journal.note("runtimes") or []) if len(pending) < len(items) else []
-        done = len(items) - len(pending)
-        try:
-            for result in execute(job, model, pending, effort) if pending else ():
-                journal.set_note("runtimes", effort.runtimes)
-                journal.add(result)
-                done += result.last
-                progress("scoring", done, len(items))
-        except KeyboardInterrupt:
-            journal.commit()
-            raise
-        journal.commit()
+        if pending:
+            _record(
+                execute(job, model, pending, effort),
+                journal,
+                effort,
+                len(items) - len(pending),
+                len(items),
+                progress,
+            )
         if journal.count("no image") == len(items):
             raise UctkError(f"{items[0].root} holds no images, only DICOM objects without one.")
 
         with effort.timer("summarise"):
             rows = Decided(journal, model, job.review)
-            counts = write_tables(layout, journal, rows, job.labelled)
+            tally = write_tables(layout, journal, rows, job.labelled)
             metrics = _evaluate(job, model, journal, rows, patients) if job.labelled else None
             left_out = listing.left_out + Counter({"no image": journal.count("no image")})
             run = _describe(job, model, rows, effort) | {
                 "inputs": len(items) - left_out["no image"],
-                "counts": counts,
+                "counts": tally.counts,
                 "left_out": dict(sorted(left_out.items())),
             }
             if job.outputs.report:
                 write_report(layout, rows.worst_first(), run, metrics)
-            worst = [
-                row for row in itertools.islice(rows.worst_first(), _WORST_SHOWN) if row.status == "review"
-            ]
-            failed = (
-                row for row in rows.by_path() if row.status == "error" and row.name == model.spec.classes[0]
-            )
-            errors = list(itertools.islice(failed, _WORST_SHOWN if counts["error"] else 0))
         run |= {
             "scored_now": len(pending),
             "seconds": {"wall": time.perf_counter() - started, **effort.timer.seconds},
         }
         write_json(layout.root / "run.json", run, layout.scratch)
-    return Summary(layout.root, run, worst, errors, metrics)
+    return Summary(layout.root, run, tally.worst, tally.errors, metrics)

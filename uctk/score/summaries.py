@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from uctk.io.layout import Layout
@@ -14,6 +15,7 @@ from uctk.review import Rule
 from uctk.score.journal import Journal
 from uctk.settings import ReviewSettings
 
+_SHOWN = 5
 _SCORES = (
     "rank", "path", "frame", "class", "status", "reason", "segment_entropy", "image_entropy",
     "mutual_information", "soft_dice", "pairwise_dice", "area_px", "area_mm2", "volume_mm3",
@@ -84,19 +86,39 @@ def _clip_rows(rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
             yield {**clip, "path": path, "class": name, "mean_segment_entropy": mean}
 
 
-def write_tables(layout: Layout, journal: Journal, rows: Decided, labelled: bool) -> dict[str, int]:
-    """Write the CSV files, and count the rows of each status."""
-    counts, clips = dict.fromkeys(STATUSES, 0), set()
+@dataclass
+class Tally:
+    """Rows of each status, and the first few that need a look."""
+
+    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(STATUSES, 0))
+    worst: list[Row] = field(default_factory=list)
+    errors: list[Row] = field(default_factory=list)
+    has_clips: bool = False
+
+    def add(self, row: Row) -> None:
+        self.counts[row.status] += 1
+        self.has_clips |= row.frame is not None
+        if row.status == "review" and len(self.worst) < _SHOWN:
+            self.worst.append(row)
+        if (
+            row.status == "error"
+            and len(self.errors) < _SHOWN
+            and all(e.path != row.path for e in self.errors)
+        ):
+            self.errors.append(row)
+
+
+def write_tables(layout: Layout, journal: Journal, rows: Decided, labelled: bool) -> Tally:
+    tally = Tally()
 
     def ranked() -> Iterator[dict[str, Any]]:
         for rank, row in enumerate(rows.worst_first(), start=1):
-            counts[row.status] += 1
-            clips.add(row.frame is not None)
+            tally.add(row)
             yield {**vars(row), "rank": rank, "class": row.name}
 
     columns = _SCORES + _CALIBRATED * (rows.rule.calibration is not None) + _LABELLED * labelled
     write_table(layout.root / "scores.csv", columns, ranked(), layout.scratch)
     write_table(layout.root / "segments.csv", _SEGMENTS, journal.segments(), layout.scratch)
-    if True in clips:
+    if tally.has_clips:
         write_table(layout.root / "clips.csv", _CLIPS, _clip_rows(rows.by_path()), layout.scratch)
-    return {str(status): count for status, count in counts.items()}
+    return tally

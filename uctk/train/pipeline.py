@@ -19,7 +19,8 @@ from uctk.io.tables import write_table
 from uctk.nn.device import pick_device
 from uctk.parallel import Progress, silent
 from uctk.report.figures import training_curves
-from uctk.score.run import Job, Summary, run_job
+from uctk.score.job import Job
+from uctk.score.run import Summary, run_job
 from uctk.settings import GroupSettings, InputSettings, OutputSettings, TrainSettings
 from uctk.train import run as runs
 from uctk.train.data import load_dataset

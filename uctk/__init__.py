@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from uctk.predict import Model as Model
     from uctk.predict import Prediction as Prediction
     from uctk.predict import load as load
+    from uctk.train.pipeline import adapt_model as adapt_model
     from uctk.train.pipeline import train_model as train_model
 
 # Imported on first use, so that `import uctk` is quick and needs no extra.
@@ -33,6 +34,7 @@ _HOMES = {
     "Model": "predict",
     "Prediction": "predict",
     "load": "predict",
+    "adapt_model": "train.pipeline",
     "train_model": "train.pipeline",
 }
 

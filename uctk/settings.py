@@ -128,8 +128,40 @@ class ExportSettings(Settings, frozen=True):
     images: Annotated[str | None, "Typical images, to calibrate int8 and check a precision."] = None
 
 
-class TrainSettings(Settings, frozen=True):
-    """The defaults are the first task of the UCBound-Net paper."""
+class FitSettings(Settings, frozen=True):
+    """What `train` and `adapt` share."""
+
+    loss: Annotated[Literal["ce+dice", "ce", "dice"], "Training loss."] = "ce+dice"
+    presence: Annotated[NonNegative, "Weight of a loss against masks on images that have none."] = 0.0
+    epochs: Annotated[Count, "Passes over the training set."] = 30
+    batch_size: Annotated[Annotated[int, Meta(ge=2)], "Images per step."] = 8
+    learning_rate: Annotated[Positive, "AdamW's peak rate, with warm-up and cosine decay."] = 6e-4
+    encoder_rate: Annotated[Share, "The encoder's share of that rate."] = 1.0
+    weight_decay: Annotated[NonNegative, "AdamW's weight decay."] = 1e-4
+    augment: Annotated[
+        tuple[Literal["basic", "ultrasound", "scanner", "none"], ...], "Sets of augmentations."
+    ] = ("basic",)
+    balance: Annotated[bool, "Draw images of rare classes more often."] = True
+    validation: Annotated[Fraction, "Share of the data that is held out."] = 0.2
+    split: Annotated[str | None, "A table with columns `path` and `split` (train or val)."] = None
+    seed: Annotated[Seed, "Seed of the split, the weights and the augmentation."] = 42
+    device: Annotated[Device, "Where training runs."] = "auto"
+    mixed_precision: Annotated[bool, "Use bf16 or fp16 where the hardware has it."] = True
+    buffer_size: Annotated[
+        Annotated[int, Meta(ge=0)], "Training images kept in RUN/buffer.npz for `uctk adapt`. 0 keeps none."
+    ] = 60
+    exemplars: Annotated[
+        Literal["entropy", "boundary", "random"] | None,
+        "How they are chosen. Default: by entropy, or at random for --method replay.",
+    ] = None
+
+    @property
+    def selection(self) -> str:
+        return self.exemplars or "entropy"
+
+
+class TrainSettings(FitSettings, frozen=True):
+    """The default network is that of the UCBound-Net paper."""
 
     arch: Annotated[str, "smp architecture."] = "unet"
     encoder: Annotated[str, "smp encoder name."] = "tu-efficientnet_b2"
@@ -147,24 +179,56 @@ class TrainSettings(Settings, frozen=True):
     ] = None
     dropout: Annotated[Rate, "Channel dropout rate."] = DEFAULT_DROPOUT
     dropout_sites: Annotated[DropoutSites, "Where dropout acts."] = "bottleneck"
-    loss: Annotated[Literal["ce+dice", "ce", "dice"], "Training loss."] = "ce+dice"
-    presence: Annotated[NonNegative, "Weight of a loss against masks on images that have none."] = 0.0
-    epochs: Annotated[Count, "Passes over the training set."] = 30
-    batch_size: Annotated[Annotated[int, Meta(ge=2)], "Images per step."] = 8
-    learning_rate: Annotated[Positive, "AdamW's peak rate, with warm-up and cosine decay."] = 6e-4
-    encoder_rate: Annotated[Share, "The encoder's share of that rate."] = 1.0
-    weight_decay: Annotated[NonNegative, "AdamW's weight decay."] = 1e-4
-    augment: Annotated[
-        tuple[Literal["basic", "ultrasound", "scanner", "none"], ...], "Sets of augmentations."
-    ] = ("basic",)
-    balance: Annotated[bool, "Draw images of rare classes more often."] = True
     teacher: Annotated[str | None, "A run or checkpoint to distil from."] = None
-    validation: Annotated[Fraction, "Share of the data that is held out."] = 0.2
-    split: Annotated[str | None, "A table with columns `path` and `split` (train or val)."] = None
     members: Annotated[Count, "Networks in the ensemble."] = 1
-    seed: Annotated[Seed, "Seed of the split, the weights and the augmentation."] = 42
-    device: Annotated[Device, "Where training runs."] = "auto"
-    mixed_precision: Annotated[bool, "Use bf16 or fp16 where the hardware has it."] = True
+
+
+class Terms(typing.NamedTuple):
+    """The parts of the continual objective that are on."""
+
+    distillation: str
+    regulariser: bool
+    replay: bool
+
+
+METHODS = {
+    "ucbound": Terms("uncertainty", True, True),
+    "lwf": Terms("uniform", False, False),
+    "replay": Terms("none", False, True),
+    "finetune": Terms("none", False, False),
+}
+
+
+class AdaptSettings(FitSettings, frozen=True):
+    """The weights, temperature and sharpening are the UCBound-Net paper's."""
+
+    learning_rate: Annotated[Positive, "AdamW's peak rate: half that of a first task."] = 3e-4
+    method: Annotated[Literal["ucbound", "lwf", "replay", "finetune"], "Presets the next three."] = "ucbound"
+    distillation: Annotated[
+        Literal["uncertainty", "uniform", "none"] | None, "How the old model's pixels are weighted."
+    ] = None
+    regulariser: Annotated[Literal["on", "off"] | None, "The calibration regulariser."] = None
+    replay: Annotated[Literal["on", "off"] | None, "Training on the exemplar buffer too."] = None
+    distillation_weight: Annotated[NonNegative, "Weight of the distillation loss."] = 0.5
+    regulariser_weight: Annotated[NonNegative, "Weight of the regulariser."] = 0.3
+    replay_weight: Annotated[NonNegative, "Weight of the loss on exemplars."] = 0.5
+    replay_batch: Annotated[Count, "Exemplars added to each step."] = 4
+    temperature: Annotated[Positive, "Softens both models' logits in distillation."] = 4.0
+    sharpening: Annotated[NonNegative, "Multiplies the entropy before its softmax over pixels."] = 10.0
+    passes: Annotated[Passes, "Dropout passes behind each entropy."] = DEFAULT_PASSES
+
+    @property
+    def terms(self) -> Terms:
+        preset = METHODS[self.method]
+        return Terms(
+            self.distillation or preset.distillation,
+            self.regulariser == "on" if self.regulariser else preset.regulariser,
+            self.replay == "on" if self.replay else preset.replay,
+        )
+
+    @property
+    def selection(self) -> str:
+        return self.exemplars or ("random" if self.method == "replay" else "entropy")
 
 
 class CalibrateSettings(Settings, frozen=True):

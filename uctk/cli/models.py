@@ -1,4 +1,4 @@
-"""The commands that make models: export, train, augmentations and calibrate."""
+"""The commands that make models: export, train, adapt, augmentations and calibrate."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from uctk.cli import options
 from uctk.cli.console import Bar, say, say_table
 from uctk.cli.scoring import finish
 from uctk.settings import (
+    AdaptSettings,
     CalibrateSettings,
     ExportSettings,
     GroupSettings,
@@ -45,11 +46,22 @@ def export(**arguments: Any) -> None:
         )
 
 
+def _learning(command: options.Command) -> options.Command:
+    """What `train` and `adapt` both take."""
+    for add in (
+        click.option("--config", type=options.PATH, help="A TOML file of settings. Options override it."),
+        click.option(
+            "--masks", type=options.PATH, multiple=True, help="The folder of masks, once for each DATA."
+        ),
+        options.output("The folder of the run."),
+        click.argument("data", nargs=-1, required=True, type=options.PATH),
+    ):
+        command = add(command)
+    return command
+
+
 @click.command()
-@click.argument("data", nargs=-1, required=True, type=options.PATH)
-@options.output("The folder of the run.")
-@click.option("--masks", type=options.PATH, multiple=True, help="The folder of masks, once for each DATA.")
-@click.option("--config", type=options.PATH, help="A TOML file of settings. Options override it.")
+@_learning
 @options.settings(settings=TrainSettings, inputs=InputSettings, groups=GroupSettings)
 def train(**arguments: Any) -> None:
     """Train a model on folders of images and masks.
@@ -60,6 +72,25 @@ def train(**arguments: Any) -> None:
 
     summary = train_model(**arguments, progress=Bar())
     say(f"Wrote {arguments['output'] / 'model.onnx'}. On the held-out data:")
+    finish(summary)
+
+
+@click.command()
+@click.argument("source", metavar="RUN", type=options.PATH)
+@_learning
+@options.settings(settings=AdaptSettings, inputs=InputSettings, groups=GroupSettings)
+def adapt(**arguments: Any) -> None:
+    """Teach a trained run a new organ or scanner, and measure what it forgets."""
+    from uctk.train.pipeline import adapt_model
+
+    summary = adapt_model(**arguments, progress=Bar())
+    metrics = summary.metrics or {}
+    say_table(list(metrics["tasks"][0]), [list(row.values()) for row in metrics["tasks"]])
+    say_table(
+        ("", "backward transfer", "average Dice"),
+        [("now", metrics["backward_transfer"], metrics["average_dice"])],
+    )
+    say(f"Wrote {arguments['output'] / 'model.onnx'}. Any earlier calibration does not carry over.")
     finish(summary)
 
 
@@ -134,4 +165,4 @@ def calibrate(**arguments: Any) -> None:
     say(f"Wrote {arguments['output']}")
 
 
-COMMANDS = (export, train, augmentations, calibrate)
+COMMANDS = (export, train, adapt, augmentations, calibrate)

@@ -110,6 +110,19 @@ def training_curves(histories: Sequence[Sequence[Mapping[str, Any]]], path: Path
     _save(figure, path)
 
 
+def task_curves(results: Sequence[Mapping[str, Any]], path: Path) -> None:
+    figure, axes = _axes()
+    for task, style in zip(sorted({row["task"] for row in results}), _styles(), strict=False):
+        own = [row for row in results if row["task"] == task]
+        label = f"{task}: {own[0]['name']}".replace("$", r"\$")  # A name is not a formula.
+        axes.plot(
+            [row["stage"] for row in own], [row["dice"] for row in own], marker="o", label=label, **style
+        )
+    axes.set(xlabel="tasks learned", ylabel="held-out Dice", xticks=sorted({row["stage"] for row in results}))
+    axes.legend(frameon=False)
+    _save(figure, path)
+
+
 def benchmark_figure(speeds: Mapping[str, float], title: str, path: Path) -> None:
     figure, axes = _axes(height=1.2 + 0.28 * len(speeds))
     figure.set_figwidth(9)

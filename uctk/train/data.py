@@ -18,7 +18,7 @@ from uctk.io.scans import open_scan
 from uctk.parallel import Progress, ordered_map
 from uctk.preprocess import Placement
 from uctk.records import Array, Item
-from uctk.settings import InputSettings, TrainSettings
+from uctk.settings import FitSettings, InputSettings, TrainSettings
 
 _MOST_NAMED = 20
 _MOST_COPIES = 5
@@ -133,22 +133,25 @@ def copies(present: Array) -> Array:
     return np.asarray((present * factors).max(1).clip(1))
 
 
+def augmented(frames: Array, sets: Sequence[str], rng: np.random.Generator) -> Array:
+    batch = np.array(frames)
+    for frame in batch:
+        image, frame[-1] = augment(np.ascontiguousarray(frame[:-1].transpose(1, 2, 0)), frame[-1], sets, rng)
+        frame[:-1] = image.transpose(2, 0, 1)
+    return batch
+
+
 class Batches:
     """Augmented batches that depend only on the seed and the epoch, so that a run can resume."""
 
-    def __init__(self, data: Dataset, rows: Array, settings: TrainSettings, seed: int) -> None:
+    def __init__(self, data: Dataset, rows: Array, settings: FitSettings, seed: int) -> None:
         self._data, self._rows, self._settings, self._seed = data, rows, settings, seed
         weights = copies(data.present[rows]) if settings.balance else np.ones(len(rows))
         self._bounds = np.cumsum(weights)
         self.steps = max(round(self._bounds[-1] / settings.batch_size), 1)
 
     def _batch(self, rows: Array, rng: np.random.Generator) -> Array:
-        batch = np.array(self._data.frames[rows])
-        for frame in batch:
-            image = np.ascontiguousarray(frame[:-1].transpose(1, 2, 0))
-            image, frame[-1] = augment(image, frame[-1], self._settings.augment, rng)
-            frame[:-1] = image.transpose(2, 0, 1)
-        return batch
+        return augmented(self._data.frames[rows], self._settings.augment, rng)
 
     def epoch(self, epoch: int, threads: int) -> Iterator[Array]:
         rng = np.random.default_rng([self._seed, epoch])

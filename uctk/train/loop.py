@@ -21,7 +21,7 @@ from uctk.nn.passes import probabilities
 from uctk.nn.unet import rewrite_for_training
 from uctk.parallel import Progress, Timer, cores
 from uctk.records import Array
-from uctk.settings import TrainSettings
+from uctk.settings import FitSettings, TrainSettings
 from uctk.train.data import Batches, Dataset
 from uctk.train.losses import one_hot, segmentation_loss
 
@@ -74,7 +74,7 @@ class Supervised:
 
 
 class Trainer:
-    def __init__(self, network: Network, objective: Objective, settings: TrainSettings) -> None:
+    def __init__(self, network: Network, objective: Objective, settings: FitSettings) -> None:
         self.device = pick_device(settings.device)
         self.network = _speed_up(network, self.device)
         self._objective, self._settings = objective, settings

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,17 @@ from uctk.nn.device import pick_device
 from uctk.nn.network import Network, build_smp
 from uctk.parallel import Progress
 from uctk.records import Array
-from uctk.settings import Settings, TrainSettings
+from uctk.settings import FitSettings, Settings, TrainSettings
 from uctk.spec import Member, Spec, default_classes, imagenet_statistics
 from uctk.train.data import Dataset
-from uctk.train.loop import Epoch, Supervised, Trainer
+from uctk.train.loop import Epoch, Objective, Supervised, Trainer
 
 log = logging.getLogger(__name__)
 
 RUN_FORMAT_VERSION = 1
+
+Start = Callable[[bool], tuple[Network, Objective]]
+"""Makes a network and its objective. It is told whether saved weights will replace the network's."""
 
 
 def describe(data: Dataset, settings: TrainSettings) -> Spec:
@@ -53,7 +56,7 @@ def check_folder(run: Path) -> None:
         raise UctkError(f"{run} is not empty and is not a training run. Choose another folder.")
 
 
-def claim(run: Path, data: Dataset, held: Array, settings: Sequence[Settings]) -> None:
+def claim(run: Path, data: Dataset, held: Array, settings: Sequence[Settings], parent: str | None) -> None:
     """Record what is being trained, or check that it is what this folder began to train."""
     values: dict[str, Any] = {}
     for part in settings:
@@ -63,7 +66,8 @@ def claim(run: Path, data: Dataset, held: Array, settings: Sequence[Settings]) -
     plan = {
         "format_version": RUN_FORMAT_VERSION,
         **values,
-        "device": None,
+        **dict.fromkeys(("device", "buffer_size", "exemplars")),  # They may change on resuming.
+        "earlier run": parent,
         "data or split": digest.hexdigest(),
     }
     record = run / STATE_FOLDER / "training.json"
@@ -118,16 +122,30 @@ def objective(spec: Spec, settings: TrainSettings) -> Supervised:
     return Supervised(settings, len(spec.classes) + 1, teachers, taught.size)
 
 
+def from_scratch(spec: Spec, settings: TrainSettings) -> Start:
+    return lambda resuming: (
+        new_network(spec, "none" if resuming else settings.encoder_weights),
+        objective(spec, settings),
+    )
+
+
 def train_member(
-    run: Path, index: int, spec: Spec, data: Dataset, held: Array, settings: TrainSettings, progress: Progress
+    run: Path,
+    index: int,
+    start: Start,
+    spec: Spec,
+    data: Dataset,
+    held: Array,
+    settings: FitSettings,
+    progress: Progress,
 ) -> list[Epoch]:
     """Train one network to its checkpoint, unless that is done, and give its history."""
     state, history = (run / STATE_FOLDER / f"member-{index + 1}{end}" for end in (".pt", ".json"))
     if not (history.exists() and checkpoint.member_path(run, index).exists()):
         seed = settings.seed + index
         torch.manual_seed(seed)
-        network = new_network(spec, "none" if state.exists() else settings.encoder_weights)
-        trainer = Trainer(network, objective(spec, settings), settings)
+        network, minimised = start(state.exists())
+        trainer = Trainer(network, minimised, settings)
         epochs = trainer.fit(data, held[data.owner], seed, state, progress)
         checkpoint.save(network, spec, checkpoint.member_path(run, index))
         write_json(history, epochs)

@@ -9,7 +9,7 @@ import numpy as np
 from uctk.errors import UctkError, some
 from uctk.io.tables import read_by_path
 from uctk.records import Array
-from uctk.settings import TrainSettings
+from uctk.settings import FitSettings
 from uctk.train.data import Dataset
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def _at_random(strata: list[object], groups: Array, share: float, seed: int) -> 
     return held
 
 
-def held_out(data: Dataset, groups: Array, settings: TrainSettings) -> Array:
+def held_out(data: Dataset, groups: Array, settings: FitSettings) -> Array:
     """Whether each item is for validation. Random splits keep the mix of folders and classes."""
     names = [item.name for item in data.items]
     if settings.split:

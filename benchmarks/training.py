@@ -70,7 +70,7 @@ def main(folder: str) -> None:
     print(f"ultrasound augmentation: {60 * count / timer.seconds['augment']:.0f} images a minute")
 
     for count in (12_500, 50_000):
-        vectors = np.random.default_rng(0).standard_normal((count, 256), np.float32) / 16
+        vectors = np.random.default_rng(0).standard_normal((count, 1280), np.float32) / 16
         with timer(str(count)):
             similar_pairs(vectors)
         print(f"duplicate search, {count} signatures: {timer.seconds[str(count)]:.1f} s")

@@ -42,7 +42,7 @@ def test_large_sets_are_searched_without_comparing_all_pairs(monkeypatch):
     monkeypatch.setattr(
         duplicates, "_leaves", lambda *a: (compared.append(len(leaf)) or leaf for leaf in leaves(*a))
     )
-    found = set(duplicates.similar_pairs(vectors))
+    found = set(duplicates.similar_pairs(np.hstack([vectors, vectors])))
     assert found <= {(i, 5000 + i) for i in range(200)} and len(found) >= 198
     assert max(compared) <= 128
 

@@ -56,28 +56,36 @@ def _leaves(signatures: Array, rng: np.random.Generator) -> Iterator[Array]:
     return map(np.sort, parts)
 
 
-def similar_pairs(signatures: Array) -> dict[tuple[int, int], float]:
-    """Pairs of rows (i < j) with their similarity. Large sets cost n log n, not n squared."""
-    rng = np.random.default_rng(0)
-    pairs: dict[tuple[int, int], float] = {}
-    leaves: Iterator[Array] = iter([np.arange(len(signatures))])
-    if len(signatures) > _EXHAUSTIVE:
-        leaves = (leaf for _ in range(_TREES) for leaf in _leaves(signatures, rng))
+def _twins(signatures: Array) -> Iterator[tuple[Array, Array]]:
+    """Sets of rows, each with its matrix of similarities, which is 0 where two are not twins.
+
+    Large sets cost n log n, not n squared.
+    """
+    coarse, rng = signatures[:, :_COARSE].astype(np.float32), np.random.default_rng(0)
+    leaves: Iterator[Array] = iter([np.arange(len(coarse))])
+    if len(coarse) > _EXHAUSTIVE:
+        leaves = (leaf for _ in range(_TREES) for leaf in _leaves(coarse, rng))
     for leaf in leaves:
-        block = signatures[leaf]
+        block = coarse[leaf]
         similarity = np.triu(block @ block.T, 1)
-        i, j = np.nonzero(similarity > SIMILARITY)
+        alike = similarity > SIMILARITY
+        if (some_twin := alike.any(0) | alike.any(1)).any():
+            fine, part = (
+                signatures[leaf[some_twin], _COARSE:].astype(np.float32),
+                np.ix_(some_twin, some_twin),
+            )
+            yield leaf[some_twin], similarity[part] * (alike[part] & (fine @ fine.T > _FINE_SIMILARITY))
+
+
+def similar_pairs(signatures: Array) -> dict[tuple[int, int], float]:
+    """Pairs of rows (i < j) with their similarity."""
+    pairs: dict[tuple[int, int], float] = {}
+    for rows, similarity in _twins(signatures):
+        i, j = np.nonzero(similarity)
         pairs.update(
-            zip(zip(leaf[i].tolist(), leaf[j].tolist(), strict=True), similarity[i, j].tolist(), strict=True)
+            zip(zip(rows[i].tolist(), rows[j].tolist(), strict=True), similarity[i, j].tolist(), strict=True)
         )
     return pairs
-
-
-def _twins(signatures: Array) -> dict[tuple[int, int], float]:
-    fine, found = signatures[:, _COARSE:], similar_pairs(signatures[:, :_COARSE].astype(np.float32))
-    return {
-        (i, j): s for (i, j), s in found.items() if fine[i].astype(np.float32) @ fine[j] > _FINE_SIMILARITY
-    }
 
 
 def describe(item: Item) -> tuple[Array, str | None]:
@@ -114,7 +122,7 @@ def find_duplicates(
 ) -> list[tuple[str, str, float]]:
     """Pairs of paths that show the same scan, with their similarity, most alike first."""
     items = discover(source, inputs).items
-    pairs = _twins(_described(items, progress)[0])
+    pairs = similar_pairs(_described(items, progress)[0])
     return [
         (items[i].name, items[j].name, pairs[i, j]) for i, j in sorted(pairs, key=lambda p: (-pairs[p], p))
     ]
@@ -143,18 +151,18 @@ def named_patients(names: list[str], settings: GroupSettings) -> list[str] | Non
 
 def independent_groups(items: Sequence[Item], settings: GroupSettings, progress: Progress = silent) -> Array:
     """A number for each item. Items share one if a chain of patients and near-duplicates joins them."""
+    from scipy.sparse import coo_array, csgraph  # slow to import, and scoring imports this module
+
     named = named_patients([item.name for item in items], settings)
     signatures, stated = _described(items, progress)
-    first: dict[str, int] = {}
-    links = [(i, first.setdefault(patient, i)) for i, patient in enumerate(named or stated) if patient]
-    parent = list(range(len(items)))
-
-    def root(node: int) -> int:
-        while parent[node] != node:
-            parent[node] = node = parent[parent[node]]
-        return node
-
-    for a, b in (*links, *_twins(signatures)):
-        low, high = sorted((root(a), root(b)))
-        parent[high] = low
-    return np.array([root(index) for index in range(len(items))])
+    first: dict[object, int] = {}
+    links = [
+        np.array([(i, first.setdefault(patient or i, i)) for i, patient in enumerate(named or stated)]).T
+    ]
+    # Each row is linked to the first of its cluster. The frames of a clip would make millions of pairs.
+    for rows, similarity in _twins(signatures):
+        cluster = csgraph.connected_components(similarity, directed=False)[1]
+        links.append(np.stack([rows, rows[np.unique(cluster, return_index=True)[1]][cluster]]))
+    ends = np.hstack(links)
+    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(len(items), len(items)))
+    return csgraph.connected_components(graph, directed=False)[1]

@@ -22,7 +22,7 @@ from uctk.uncertainty import Evidence
 log = logging.getLogger(__name__)
 
 _PIXELS_PER_FRAME = 2048
-_MOST_PIXELS = 4_000_000
+_FEWEST_PIXELS, _MOST_PIXELS = 16, 4_000_000
 
 
 @dataclass
@@ -51,7 +51,7 @@ def collect(
 ) -> list[Case]:
     classes, rng = model.spec.classes, np.random.default_rng(0)
     sample = rng.permutation(int(np.prod(model.spec.size)))[
-        : max(min(_PIXELS_PER_FRAME, _MOST_PIXELS // len(items)), 16)
+        : max(min(_PIXELS_PER_FRAME, _MOST_PIXELS // len(items)), _FEWEST_PIXELS)
     ]
 
     def use(seen: Seen) -> _Frame | None:
@@ -70,7 +70,9 @@ def collect(
             found.evidence, np.array(counts), {m: ood.descriptor(m, pooled) for m in ood.GRAPH_OUTPUT}, pixels
         )
 
-    def case(index: int, frames: list[_Frame]) -> Case:
+    def case(index: int, frames: list[_Frame], all_frames: int) -> Case:
+        """An input's frames share one sample of pixels, so that long clips take no more memory."""
+        step = min(all_frames, max(len(sample) // _FEWEST_PIXELS, 1))
         return Case(
             index,
             reduce(add, (frame.evidence for frame in frames)).scores(classes),
@@ -79,7 +81,7 @@ def collect(
                 method: np.stack([frame.descriptors[method] for frame in frames])
                 for method in ood.GRAPH_OUTPUT
             },
-            np.hstack([frame.pixels[:, i :: len(frames)] for i, frame in enumerate(frames)]),
+            np.hstack([frame.pixels[:, i % step :: step] for i, frame in enumerate(frames)]),
         )
 
     cases, failures = [], []
@@ -90,9 +92,9 @@ def collect(
         if error := next((step.outcome for step in done if isinstance(step.outcome, InputError)), None):
             failures += [] if isinstance(error, NoImageError) else [f"{item.name} ({error})"]
         elif done[0].scan and done[0].scan.kind == "volume":
-            cases.append(case(index, frames))
+            cases.append(case(index, frames, len(frames)))
         else:
-            cases += [case(index, [frame]) for frame in frames]
+            cases += [case(index, [frame], len(frames)) for frame in frames]
         progress("measuring", index + 1, len(items))
     if failures and not cases:
         raise UctkError(f"No input could be used: {some(failures, 3)}.")

@@ -46,7 +46,9 @@ class Task:
 
     def evaluate(self, model: ModelFile, output: Path, progress: Progress) -> Summary | None:
         """None where the data is no longer at hand."""
-        fields = [item | {key: tuple(item[key]) for key in ("more_channels", "masks")} for item in self.items]
+        fields: list[dict[str, Any]] = [
+            item | {key: tuple(item[key]) for key in ("more_channels", "masks")} for item in self.items
+        ]
         items = [Item(Path(self.root), **own) for own in fields]
         if not all(item.path.exists() for item in items):
             log.warning(

@@ -20,11 +20,17 @@ def test_an_effect_changes_a_copy(effect, channels):
     assert (changed != image).any() and (image[..., 0] == IMAGE).all()
 
 
-@given(st.integers(0, 1000), st.sampled_from([warp for group in augment.WARPS.values() for warp in group]))
+@given(st.integers(0, 1000), st.sampled_from([*augment.WARPS["basic"], *augment.WARPS["scanner"]]))
 def test_a_warp_moves_the_labels_with_the_image(seed, warp):
     image, labels = warp(MASK[..., None] * np.uint8(200), MASK * np.uint8(3), np.random.default_rng(seed))
     assert set(np.unique(labels)) <= {0, 3}
     assert ((image[..., 0] > 100) != (labels == 3)).mean() < 0.005
+
+
+def test_a_faint_target_keeps_its_labels_and_its_surroundings():
+    image, labels = augment.faint_target(IMAGE[..., None], MASK, np.random.default_rng(0))
+    change = image[..., 0] - IMAGE.astype(float)
+    assert (labels == MASK).all() and change[MASK == 1].mean() > 5 > 10 * np.abs(change[MASK == 0]).mean()
 
 
 def test_two_different_artefacts_are_drawn(monkeypatch):

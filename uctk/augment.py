@@ -69,6 +69,16 @@ def field_of_view(image: Array, labels: Array, rng: Generator) -> tuple[Array, A
     )
 
 
+def faint_target(image: Array, labels: Array, rng: Generator) -> tuple[Array, Array]:
+    """Lets tissue from the same depth show through what is labelled, and blurs its margin."""
+    inside = cv2.GaussianBlur(
+        (labels > 0).astype(np.float32), (0, 0), labels.shape[1] * rng.uniform(0.005, 0.02)
+    )
+    tissue = np.roll(image, int(labels.shape[1] * rng.uniform(0.35, 0.65)), axis=1)
+    share = inside[..., None] * np.float32(rng.uniform(0.15, 0.6))
+    return _bytes(image * (1 - share) + tissue * share), labels
+
+
 def brightness_contrast(image: Array, rng: Generator) -> Array:
     return _curve(image, _LEVELS * rng.uniform(0.8, 1.2) + rng.uniform(-0.15, 0.15))
 
@@ -133,6 +143,7 @@ def sidelobe(image: Array, rng: Generator) -> Array:
 WARPS: dict[str, dict[Warp, float]] = {
     "basic": {flip_horizontal: 0.5, flip_vertical: 0.5, elastic: 0.3},
     "scanner": {flip_horizontal: 0.5, field_of_view: 0.85, elastic: 0.2},
+    "faint": {faint_target: 0.5},
 }
 EFFECTS: dict[str, dict[Effect, float]] = {
     "basic": {brightness_contrast: 0.5, noise: 0.3},

@@ -139,7 +139,7 @@ class FitSettings(Settings, frozen=True):
     encoder_rate: Annotated[Share, "The encoder's share of that rate."] = 1.0
     weight_decay: Annotated[NonNegative, "AdamW's weight decay."] = 1e-4
     augment: Annotated[
-        tuple[Literal["basic", "ultrasound", "scanner", "none"], ...], "Sets of augmentations."
+        tuple[Literal["basic", "ultrasound", "scanner", "faint", "none"], ...], "Sets of augmentations."
     ] = ("basic",)
     balance: Annotated[bool, "Draw images of rare classes more often."] = True
     validation: Annotated[Fraction, "Share of the data that is held out."] = 0.2

@@ -28,7 +28,7 @@ def _speckle(rng: np.random.Generator) -> Array:
 
 
 def phantom(seed: int, degraded: bool = False) -> tuple[Bytes, Bytes]:
-    """An image and its 0/1 mask. A degraded one has a faint lesion, shadows, ghosts and blur."""
+    """An image and its 0/1 mask. A degraded one has a faint lesion, a shadow, ghosts and blur."""
     rng = np.random.default_rng(seed)
     lesion = _lesion(rng)
     depth = np.linspace(0, 1, SHAPE[0], dtype=np.float32)[:, None]
@@ -40,7 +40,7 @@ def phantom(seed: int, degraded: bool = False) -> tuple[Bytes, Bytes]:
     decibels = (tissue + behind) * (1 - 0.6 * inside) - contrast * inside + _speckle(rng)
     image = (125 + 4.2 * decibels).clip(0, 255).astype(np.uint8)[..., None]
     if degraded:
-        for effect in (beam_shadow, sidelobe, beam_shadow):
+        for effect in (sidelobe, beam_shadow):
             image = effect(image, rng)
         image = cv2.GaussianBlur(image, (0, 0), rng.uniform(1, 2))
     return image.reshape(SHAPE), lesion.astype(np.uint8)

@@ -219,7 +219,7 @@ def benchmark(
     if settings.folder:
         with tempfile.TemporaryDirectory() as scratch:
             entries = _folder_entries(variants, network, device, settings, Path(scratch))
-            folder = _with_ratios(interleave(entries, 0, progress, warm_up=False), LOOP_SCRIPT)
+            folder = _with_ratios(interleave(entries, 0, progress, rounds=3, warm_up=False), LOOP_SCRIPT)
     member = file.spec.members[0]
     return {
         "format_version": FORMAT_VERSION,

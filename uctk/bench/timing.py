@@ -9,7 +9,6 @@ import numpy as np
 
 from uctk.parallel import Progress, Timer
 
-_ROUNDS = 5
 _WARM_UP_CALLS = 2
 
 
@@ -48,16 +47,16 @@ class Entry:
 
 
 def interleave(
-    entries: Sequence[Entry], seconds_each: float, progress: Progress, warm_up: bool = True
+    entries: Sequence[Entry], seconds_each: float, progress: Progress, rounds: int = 5, warm_up: bool = True
 ) -> list[dict[str, Any]]:
     """Each entry runs for about `seconds_each` in all, and at least once a round."""
     for entry in entries:
         for index in range(-_WARM_UP_CALLS * warm_up, 0):
             entry.call(index)
     gc.collect()
-    for done in range(_ROUNDS * len(entries)):
+    for done in range(rounds * len(entries)):
         entry, spent = entries[done % len(entries)], 0.0
-        while spent == 0 or spent < seconds_each / _ROUNDS:
+        while spent == 0 or spent < seconds_each / rounds:
             spent += entry.time()
-        progress("timing", done + 1, _ROUNDS * len(entries))
+        progress("timing", done + 1, rounds * len(entries))
     return [entry.result() for entry in entries]

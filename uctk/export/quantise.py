@@ -10,10 +10,9 @@ from uctk.errors import UctkError
 from uctk.io.modelfile import ModelFile
 from uctk.records import Array, Bytes
 from uctk.runtime.openvino import compile_graph
-from uctk.runtime.plan import Plan
+from uctk.runtime.plan import MOVES, Plan
 
 _LEVELS = 127
-_MOVES = ("DepthToSpace", "Slice")
 _CALIBRATION_PASSES = 2
 
 
@@ -55,7 +54,7 @@ def quantise(model: ModelFile, images: Bytes) -> onnx.ModelProto:
 
     def origin(name: str) -> str:
         """The tensor before any shuffle and crop, which then move bytes instead of floats."""
-        return origin(makers[name].input[0]) if makers[name].op_type in _MOVES else name
+        return origin(makers[name].input[0]) if makers[name].op_type in MOVES else name
 
     origins = {conv.input[0]: origin(conv.input[0]) for conv in convs}
     ranges = _ranges(model, sorted(set(origins.values())), images)

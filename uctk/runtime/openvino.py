@@ -3,12 +3,15 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
+import onnx
 import openvino as ov
+from onnx import numpy_helper
 from openvino import opset13 as ops
 
 from uctk.parallel import cores
 from uctk.records import Array, Bytes
-from uctk.runtime.plan import Plan, Runtime
+from uctk.runtime.plan import MOVES, Plan, Runtime
 
 _MOST_STREAMS = 4  # Each holds its own activations.
 _NARROW = 32
@@ -53,9 +56,30 @@ def _shuffle_by_rows(node: Any) -> None:
         _replace(crop, ops.transpose(inner, [0, 3, 1, 2]))
 
 
+def _unsign(graph: onnx.GraphProto) -> None:
+    """The same int8 arithmetic in the form that x86 wants: VNNI multiplies unsigned activations."""
+    makers = {name: node for node in graph.node for name in node.output}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    for node in [node for node in graph.node if node.op_type == "DequantizeLinear"]:
+        quantiser = makers[node.input[0]]
+        source = makers.get(quantiser.input[0])
+        if source is not None and source.op_type == "Relu":
+            top = numpy_helper.to_array(stored[node.input[1]]) * np.float32(127)
+            limits = {f"{source.name}.low": top * np.float32(0), f"{source.name}.high": top}
+            graph.initializer.extend(numpy_helper.from_array(np.array(v), name) for name, v in limits.items())
+            source.op_type = "Clip"
+            source.input.extend(limits)
+            stored[node.input[2]].data_type = onnx.TensorProto.UINT8
+        elif source is not None and source.op_type in MOVES:  # It was quantised before it moved.
+            for idle in (quantiser, node):
+                idle.CopyFrom(onnx.helper.make_node("Identity", idle.input[:1], idle.output))
+
+
 def compile_graph(plan: Plan, streams: int) -> Any:
     core = ov.Core()
-    model = core.read_model(plan.graph())
+    proto = plan.pruned()
+    _unsign(proto.graph)
+    model = core.read_model(proto.SerializeToString())
     model.reshape({name: list(shape) for name, shape in plan.shapes.items()})
     for node in model.get_ordered_ops():
         kind = node.get_type_name()

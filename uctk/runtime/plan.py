@@ -15,6 +15,8 @@ from uctk.uncertainty import dropout_masks
 
 OUTPUTS = tuple(field.name for field in dataclasses.fields(Pooled))
 CORE_OUTPUTS = OUTPUTS[:4]
+MOVES = ("DepthToSpace", "Slice")
+"""Operators that only move values, so that it does not matter on which side they are quantised."""
 GPU_BATCH, GPU_LANES = 8, 2
 
 Lane = Callable[[Bytes], dict[str, Array]]
@@ -61,7 +63,10 @@ class Plan:
         return self.feed(np.zeros(self.shapes["image"], np.uint8))
 
     def graph(self) -> bytes:
-        """The ONNX file without the work that leads only to outputs that are not wanted."""
+        return bytes(self.pruned().SerializeToString())
+
+    def pruned(self) -> onnx.ModelProto:
+        """A copy of the model without the work that leads only to outputs that are not wanted."""
         proto = copy.deepcopy(self.model.proto)
         needed = set(self.outputs)
         for index in reversed(range(len(proto.graph.node))):
@@ -72,7 +77,7 @@ class Plan:
         outputs: dict[str, onnx.ValueInfoProto] = {o.name: o for o in self.model.proto.graph.output}
         del proto.graph.output[:]
         proto.graph.output.extend(outputs[name] for name in self.outputs)
-        return bytes(proto.SerializeToString())
+        return proto
 
 
 @dataclass

@@ -132,7 +132,6 @@ class FitSettings(Settings, frozen=True):
     """What `train` and `adapt` share."""
 
     loss: Annotated[Literal["ce+dice", "ce", "dice"], "Training loss."] = "ce+dice"
-    presence: Annotated[NonNegative, "Weight of a loss against masks on images that have none."] = 0.0
     epochs: Annotated[Count, "Passes over the training set."] = 30
     batch_size: Annotated[Annotated[int, Meta(ge=2)], "Images per step."] = 8
     learning_rate: Annotated[Positive, "AdamW's peak rate, with warm-up and cosine decay."] = 6e-4

@@ -61,7 +61,7 @@ def test_an_ensemble_is_distilled_from_two_datasets_with_a_settings_file(trained
         write_phantoms(tmp_path / name, seeds) for name, seeds in (("x", range(5)), ("y", range(5, 10)))
     ]
     settings = f'encoder = "{ENCODER}"\nencoder-weights = "none"\n'
-    settings += 'size = 32\nepochs = 9\nmembers = 2\nloss = "dice"\npresence = 0.1'
+    settings += 'size = 32\nepochs = 9\nmembers = 2\nloss = "dice"'
     (tmp_path / "s.toml").write_text(settings, encoding="utf-8-sig")
     command = [
         "train",
@@ -184,12 +184,8 @@ def test_losses_match_their_definitions():
     by_batch, by_image = (
         1 - (2 * (a * b).sum() + 1) / (a.sum() + b.sum() + 1) for a, b in ((p, labels), (p[0], labels[0]))
     )
-    expected = (
-        bce(p, labels.float()) + (by_batch + by_image) / 2 + 0.5 * bce(p.amax((1, 2)), torch.tensor([1.0, 0]))
-    )
-    assert losses.segmentation_loss(logits, target, "ce+dice", presence=0.5) == pytest.approx(
-        float(expected), rel=1e-5
-    )
+    expected = bce(p, labels.float()) + (by_batch + by_image) / 2
+    assert losses.segmentation_loss(logits, target, "ce+dice") == pytest.approx(float(expected), rel=1e-5)
 
 
 @pytest.mark.gpu

@@ -68,9 +68,7 @@ class Supervised:
                 soft = torch.stack([probabilities(t(shown).logits) for t in self.teachers]).mean(0)
                 target = target.lerp(interpolate(soft, labels.shape[1:], mode="bilinear"), _TEACHER_SHARE)
         keep = network.random_masks(self.settings.dropout, 1, len(images))
-        return segmentation_loss(
-            network(images, keep).logits, target, self.settings.loss, self.settings.presence
-        )
+        return segmentation_loss(network(images, keep).logits, target, self.settings.loss)
 
 
 class Trainer:

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from uctk.nn.passes import class_logits
 
@@ -24,15 +23,9 @@ def dice_loss(probabilities: Tensor, target: Tensor) -> Tensor:
     return loss
 
 
-def presence_loss(logits: Tensor, target: Tensor) -> Tensor:
-    """Whether a class shows at all, by its surest pixel. Other losses barely see a small false mask."""
-    margins = (logits[:, 1:] - logits[:, :1]).amax((2, 3))
-    return binary_cross_entropy_with_logits(margins, target[:, 1:].amax((2, 3)))
-
-
-def segmentation_loss(logits: Tensor, target: Tensor, kind: str, presence: float = 0) -> Tensor:
+def segmentation_loss(logits: Tensor, target: Tensor, kind: str) -> Tensor:
     log_p = class_logits(logits.float()).contiguous().log_softmax(1)
-    terms = [presence * presence_loss(log_p, target)] if presence else []
+    terms = []
     if "ce" in kind.split("+"):
         terms.append(-(log_p * target).sum(1).mean())
     if "dice" in kind.split("+"):

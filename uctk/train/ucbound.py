@@ -81,7 +81,7 @@ class Continual:
         keep = network.random_masks(self.dropout, settings.passes if terms.regulariser else 1, len(batch))
         passes, target = network(batch, keep).logits, one_hot(labels, self.classes)
         first = passes[: len(batch)]
-        loss = segmentation_loss(first[:new], target[:new], settings.loss, settings.presence)
+        loss = segmentation_loss(first[:new], target[:new], settings.loss)
         if terms.distillation != "none":
             distilled = distillation_loss(first[:new], *self._teach(images), settings.temperature)
             loss = loss + settings.distillation_weight * distilled
@@ -91,6 +91,6 @@ class Continual:
                 first[:new], target[:new], uncertainty
             )
         if len(batch) > new:
-            replayed = segmentation_loss(first[new:], target[new:], settings.loss, settings.presence)
+            replayed = segmentation_loss(first[new:], target[new:], settings.loss)
             loss = loss + settings.replay_weight * replayed
         return loss

@@ -16,8 +16,8 @@ _IMAGES, _SIZE = 2, (192, 192)
 
 
 def _rows(image: Array, rng: np.random.Generator) -> list[Array]:
-    shown = {"original": image}
-    shown |= {warp.__name__: warp(image, image[..., 0], rng)[0] for group in WARPS.values() for warp in group}
+    shown, middle = {"original": image}, np.pad(np.ones((64, 64), np.uint8), 64)  # It stands in for a mask.
+    shown |= {warp.__name__: warp(image, middle, rng)[0] for group in WARPS.values() for warp in group}
     shown |= {
         effect.__name__: effect(image, rng) for group in (*EFFECTS.values(), *ARTEFACTS) for effect in group
     }

@@ -34,8 +34,8 @@ def phantom(seed: int, degraded: bool = False) -> tuple[Bytes, Bytes]:
     depth = np.linspace(0, 1, SHAPE[0], dtype=np.float32)[:, None]
     layers = 2.2 * smooth_noise(SHAPE, 14, 5, rng) + 2.2 * smooth_noise(SHAPE, 70, 12, rng)
     tissue = layers + 9 * np.exp(-depth / 0.04) - 16 * depth**2
-    inside = cv2.GaussianBlur(lesion.astype(np.float32), (0, 0), 9 if degraded else 1.5)
-    contrast = rng.uniform(6, 9) if degraded else rng.uniform(17, 26)
+    inside = cv2.GaussianBlur(lesion.astype(np.float32), (0, 0), 14 if degraded else 1.5)
+    contrast = rng.uniform(12, 14) if degraded else rng.uniform(17, 26)
     behind = cv2.GaussianBlur(np.cumsum(lesion, 0, np.float32), (0, 0), 6) / 30 * (not degraded)
     decibels = (tissue + behind) * (1 - 0.6 * inside) - contrast * inside + _speckle(rng)
     image = (125 + 4.2 * decibels).clip(0, 255).astype(np.uint8)[..., None]

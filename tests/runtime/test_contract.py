@@ -80,3 +80,12 @@ def test_threads_get_their_own_results_and_errors():
     for _ in range(3):
         with pytest.raises(uctk.UctkError, match="broken"):
             batcher(np.full(1, 255, np.uint8))
+
+
+def test_openvino_has_run_once_before_threads_can_race_to_be_first(model, monkeypatch):
+    from uctk.runtime import openvino
+
+    calls = []
+    monkeypatch.setattr(openvino, "_run", lambda *arguments: calls.append(arguments))
+    assert len(openvino.open_runtime(Plan(ModelFile.read(model), 2, concurrent=True, threads=2)).lanes) == 2
+    assert len(calls) == 1

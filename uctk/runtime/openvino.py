@@ -106,4 +106,7 @@ def open_runtime(plan: Plan) -> Runtime:
     streams = min(plan.threads or cores(), _MOST_STREAMS) if plan.concurrent else 1
     compiled = compile_graph(plan, streams)
     lanes = [partial(_run, plan, compiled.create_infer_request()) for _ in range(streams)]
+    if streams > 1:
+        # OpenVINO's bindings set themselves up in the first call, and deadlock if two threads make it.
+        lanes[0](plan.blank()["image"])
     return Runtime("openvino", "cpu", ov.__version__, list(lanes))

@@ -20,7 +20,7 @@ def test_a_prediction_is_at_the_size_of_its_input(loaded):
     assert Confusion.of(found.mask == 1, MASK == 1).dice > 0.8
     assert sum(segment.area_mm2 for segment in found.segments) == found.mask.sum() / 8
     assert found.segment_entropy == found.scores[0].segment_entropy > 0
-    assert found.mutual_information > 0 and found.pairwise_dice < 1
+    assert found.mutual_information > 0 and 0.9 < found.pairwise_dice <= 1
 
 
 @pytest.mark.parametrize(

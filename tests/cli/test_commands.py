@@ -93,6 +93,24 @@ def test_bench_measures_every_way(model, phantoms, tmp_path, device):
     assert (tmp_path / "b.png").exists()
 
 
+def test_bench_runs_on_torch_alone(model, phantoms):
+    absent = "import sys; sys.modules.update(dict.fromkeys(['openvino', 'onnxruntime', 'onnxscript']))"
+    command = [
+        sys.executable,
+        "-c",
+        f"{absent}; from uctk.cli import main; main()",
+        "bench",
+        "--model",
+        model,
+    ]
+    done = subprocess.run(
+        [*command, "--images", phantoms, "--seconds", "0.01"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "uctk torch fp32" in done.stdout and "PyTorch loop" in done.stdout, (
+        done.stderr
+    )
+
+
 def test_the_baselines_do_the_same_job(trained, model):
     import numpy as np
 

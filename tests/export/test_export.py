@@ -1,9 +1,11 @@
+import itertools
+
 import numpy as np
 import onnx
 import pytest
 import torch
 from msgspec.structs import replace
-from scipy.stats import spearmanr
+from scipy.stats import entropy, spearmanr
 
 import uctk
 from tests.support import ENCODER, ROOT, cli, random_smp, small_phantom, table
@@ -63,6 +65,11 @@ def test_the_file_agrees_with_a_plain_loop_under_the_users_statistics(tmp_path):
         ]
     found = uctk.load(tmp_path / "m.onnx", device="cpu").predict(image)
     assert np.abs(found.probabilities[1] - torch.cat(passes).mean(0)[0].numpy()).max() < 1e-4
+    each = torch.cat(passes).numpy()
+    pairs = [2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in itertools.combinations(each > 0.5, 2)]
+    information = entropy([each.mean(0), 1 - each.mean(0)]).mean() - entropy([each, 1 - each]).mean()
+    assert found.pairwise_dice == pytest.approx(np.mean(pairs), abs=1e-3) and np.mean(pairs) < 0.999
+    assert found.mutual_information == pytest.approx(information, rel=0.01)
     assert str(ROOT).encode() not in (tmp_path / "m.onnx").read_bytes()
 
 
@@ -153,8 +160,8 @@ def test_the_reference_checkpoint_gives_its_expected_results(shared, tmp_path):
         tmp_path / "out",
     )
     found = {row["path"]: row for row in table(tmp_path / "out/scores.csv")}
-    dice, entropy = (
+    dice, spread = (
         np.array([(found[row["path"]][name], row[name]) for row in expected], float)
         for name in ("dice", "segment_entropy")
     )
-    assert abs(np.diff(dice.mean(0))) < 0.01 and spearmanr(entropy).statistic >= 0.99
+    assert abs(np.diff(dice.mean(0))) < 0.01 and spearmanr(spread).statistic >= 0.99

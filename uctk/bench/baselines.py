@@ -15,15 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from uctk.errors import UctkError
-from uctk.export.sources import assemble
-from uctk.export.trace import OPSET
 from uctk.io.modelfile import ModelFile
 from uctk.nn import checkpoint
 from uctk.nn.network import Network
 from uctk.nn.passes import probabilities
 from uctk.records import Array, Bytes
 from uctk.runtime.choose import installed
-from uctk.runtime.plan import Plan
+from uctk.runtime.plan import OPSET, Plan
 from uctk.settings import ExportSettings
 from uctk.spec import Spec
 from uctk.uncertainty import entropy
@@ -39,6 +37,8 @@ def plain_network(spec: Spec, weights: Path | None) -> Network:
     member = spec.members[0]
     if weights is None:
         return Network(spec, member).eval()
+    from uctk.export.sources import assemble  # The exporter needs OpenVINO, and bench must not.
+
     known = ExportSettings(
         member.arch, member.encoder, size=spec.size, dropout=0, dropout_sites=spec.dropout_sites
     )
@@ -99,7 +99,7 @@ def tiled_onnx(network: Network, plan: Plan, device: str) -> dict[str, Way]:
         for name in ("onnxruntime", "openvino")
         if installed(name) and (device, name) != ("cuda", "openvino")
     ]
-    if not backends:
+    if not (backends and installed("onnxscript")):
         return {}
     inputs = plan.blank()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

@@ -43,7 +43,10 @@ _GPU_SWEEP = ((1, 1), (GPU_BATCH, 1), (32, 1), (GPU_BATCH, 3))
 def _variants(model: ModelFile, settings: BenchSettings) -> dict[str, ModelFile]:
     """The model in each precision. The others are for timing only: their accuracy is not checked."""
     variants: dict[str, ModelFile] = {model.spec.precision: model}
-    if not (settings.baselines and installed("onnxscript")):
+    if not any(map(installed, ("openvino", "onnxruntime", "tensorrt"))) and find_gpu():
+        # torch reads only the file's weights, so for it the spec alone sets the precision.
+        return {p: ModelFile(model.proto, replace(model.spec, precision=p)) for p in ("fp32", "fp16")}
+    if not (settings.baselines and installed("onnxscript") and installed("openvino")):
         return variants
     from uctk.export.exporter import convert, sample_images
     from uctk.export.trace import trace

@@ -12,10 +12,8 @@ from onnxscript import optimizer
 
 from uctk.errors import UctkError, first_line
 from uctk.nn.graph import PooledGraph
-from uctk.runtime.plan import OUTPUTS
+from uctk.runtime.plan import OPSET, OUTPUTS
 from uctk.spec import Spec
-
-OPSET = 18  # From 19 on, ONNX Runtime has moved some operators from CUDA to the CPU.
 
 
 def _simplify(model: onnx_ir.Model) -> None:

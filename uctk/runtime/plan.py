@@ -13,6 +13,7 @@ from uctk.io.modelfile import ModelFile
 from uctk.records import Array, Bytes, Pooled
 from uctk.uncertainty import dropout_masks
 
+OPSET = 18  # From 19 on, ONNX Runtime has moved some operators from CUDA to the CPU.
 OUTPUTS = tuple(field.name for field in dataclasses.fields(Pooled))
 CORE_OUTPUTS = OUTPUTS[:4]
 MOVES = ("DepthToSpace", "Slice")

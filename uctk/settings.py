@@ -150,7 +150,7 @@ class FitSettings(Settings, frozen=True):
         Annotated[int, Meta(ge=0)], "Training images kept in RUN/buffer.npz for `uctk adapt`. 0 keeps none."
     ] = 60
     exemplars: Annotated[
-        Literal["entropy", "boundary", "random"] | None,
+        Literal["entropy", "boundary", "typical", "random"] | None,
         "How they are chosen. Default: by entropy, or at random for --method replay.",
     ] = None
 
@@ -178,6 +178,7 @@ class TrainSettings(FitSettings, frozen=True):
     ] = None
     dropout: Annotated[Rate, "Channel dropout rate."] = DEFAULT_DROPOUT
     dropout_sites: Annotated[DropoutSites, "Where dropout acts."] = "bottleneck"
+    gate: Annotated[bool, "Learn whether there is a lesion apart from where it is. For one class."] = False
     teacher: Annotated[str | None, "A run or checkpoint to distil from."] = None
     members: Annotated[Count, "Networks in the ensemble."] = 1
 
@@ -212,6 +213,11 @@ class AdaptSettings(FitSettings, frozen=True):
     regulariser_weight: Annotated[NonNegative, "Weight of the regulariser."] = 0.3
     replay_weight: Annotated[NonNegative, "Weight of the loss on exemplars."] = 0.5
     replay_batch: Annotated[Count, "Exemplars added to each step."] = 4
+    replay_distillation: Annotated[Share, "The old model's share of each exemplar's target."] = 0
+    batchnorm: Annotated[Literal["update", "frozen"], "Whether BatchNorm's statistics follow the data."] = (
+        "update"
+    )
+    old_share: Annotated[Rate, "The old weights' share in an average with the new, taken at the end."] = 0
     temperature: Annotated[Positive, "Softens both models' logits in distillation."] = 4.0
     sharpening: Annotated[NonNegative, "Multiplies the entropy before its softmax over pixels."] = 10.0
     passes: Annotated[Passes, "Dropout passes behind each entropy."] = DEFAULT_PASSES

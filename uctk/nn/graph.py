@@ -26,7 +26,7 @@ def rewritten(network: Network) -> Network:
     return fast.eval().requires_grad_(False)
 
 
-def _features(maps: Sequence[Tensor], images: int) -> Tensor:
+def features(maps: Sequence[Tensor], images: int) -> Tensor:
     """Mean and standard deviation of each channel of the encoder's maps."""
     statistics = []
     for full in maps[1:]:
@@ -86,7 +86,7 @@ class PooledGraph(nn.Module):
         pooled = torch.stack(means, 1), total, information, overlap
         if not self.describes:
             return pooled
-        return *pooled, _features(first.encoded, image.shape[0]), _gram(first.decoded, image.shape[0])
+        return *pooled, features(first.encoded, image.shape[0]), _gram(first.decoded, image.shape[0])
 
 
 def restore(spec: Spec, weights: dict[str, Tensor]) -> PooledGraph:

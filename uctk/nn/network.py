@@ -48,6 +48,17 @@ class Output(NamedTuple):
     """The encoder's maps, deepest last."""
     decoded: Tensor
     """The decoder's last map."""
+    outline: Tensor
+    """The logits before the gate."""
+    gate: Tensor | None
+    """(S * N, 1, 1, 1): the logit that the image shows anything, in a network that has a gate."""
+
+
+class _Peak(nn.Module):
+    """Global max pooling, in the form that every runtime has."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.amax((2, 3), keepdim=True)
 
 
 class Network(nn.Module):
@@ -61,6 +72,8 @@ class Network(nn.Module):
         for module in self.model.segmentation_head.modules():
             if isinstance(module, smp.base.modules.Activation):  # We need logits.
                 module.activation = nn.Identity()
+        if self.model.classification_head is not None:
+            self.model.classification_head[0] = _Peak()
         self.size = spec.size
         self.layout = torch.channels_last
         self.shares_skips = False
@@ -131,7 +144,12 @@ class Network(nn.Module):
                 maps = [_repeat(m, keep.shape[0], images) for m in maps]
                 tokens = [[_repeat(t, keep.shape[0], images) for t in group] for group in tokens]
             decoded = self.model.decoder(maps, *tokens)
-        return Output(self.model.segmentation_head(decoded), list(encoded), decoded)
+        logits = outline = self.model.segmentation_head(decoded)
+        gate = None
+        if self.model.classification_head is not None:  # No pixel is surer than the image as a whole.
+            gate = self.model.classification_head(maps[-1])[..., None, None]
+            logits = torch.minimum(outline, gate)
+        return Output(logits, list(encoded), decoded, outline, gate)
 
     def random_masks(self, rate: float, passes: int, images: int) -> Tensor | None:
         """Fresh masks for each image, as in training."""

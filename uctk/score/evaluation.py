@@ -125,7 +125,7 @@ def _flags(table: Table, min_dice: float) -> dict[str, Any]:
     }
 
 
-def _pixel_intervals(cases: Sequence[Reliability]) -> dict[str, Any]:
+def _pixel_intervals(cases: Sequence[Reliability], suffix: str) -> dict[str, Any]:
     # ECE needs only each bin's gap, so a case is one short row.
     sums = np.array([[*(c.correct - c.confidence), *c.losses, c.pixels.sum()] for c in cases]).reshape(
         -1, BINS + 3
@@ -136,7 +136,7 @@ def _pixel_intervals(cases: Sequence[Reliability]) -> dict[str, Any]:
         return float({"ece": np.abs(gaps).sum(), "nll": nll, "brier": brier}[name] / pixels)
 
     return {
-        name: ranking.bootstrap(partial(statistic, name), np.arange(len(sums)))
+        name + suffix: ranking.bootstrap(partial(statistic, name), np.arange(len(sums)))
         for name in ("ece", "nll", "brier")
     }
 
@@ -149,21 +149,23 @@ def summarise(
 ) -> tuple[dict[str, Any], dict[str, Reliability]]:
     """The metrics, and the pooled counts behind ECE."""
     pooled: dict[str, Reliability] = defaultdict(Reliability)
-    by_case: dict[str, Reliability] = defaultdict(Reliability)
+    by_case: dict[str, dict[str, Reliability]] = defaultdict(lambda: defaultdict(Reliability))
     by_folder: dict[str, dict[str, Reliability]] = defaultdict(lambda: defaultdict(Reliability))
     for path, own in counts:
-        by_case[patients.get(path, path)] += own["image"]
         for key, value in own.items():
             pooled[key] += value
+            by_case[key][patients.get(path, path)] += value
             by_folder[_folder(path)][key] += value
     intervals = {name: ranking.bootstrap(partial(_mean_of, table[name]), table["case"]) for name in _MEANS}
+    for key, suffix in (("image", ""), ("box", "_box")):
+        intervals |= _pixel_intervals([case for case in by_case[key].values() if case.pixels.any()], suffix)
     metrics = {
         "format_version": FORMAT_VERSION,
         **_overlap(table),
         **_pixels(pooled),
         "bins": BINS,
         "box_margin_px": BOX_MARGIN,
-        "intervals": intervals | _pixel_intervals(list(by_case.values())),
+        "intervals": intervals,
         "flags": _flags(table, min_dice),
         "by_class": {name: _overlap(part) for name, part in table.split("class").items()},
         "by_folder": {

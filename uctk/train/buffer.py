@@ -10,6 +10,7 @@ from torch.nn.functional import max_pool2d
 
 from uctk.errors import UctkError, first_line
 from uctk.io.files import atomic
+from uctk.nn.graph import features
 from uctk.nn.network import Network
 from uctk.records import Array
 from uctk.train.data import Dataset
@@ -79,12 +80,31 @@ def uncertainties(
     return np.array(found)
 
 
+def herd(vectors: Array, count: int) -> list[int]:
+    """Rows in an order that keeps the mean of those taken closest to the mean of all."""
+    centred = (vectors - vectors.mean(0)) / vectors.std(0).clip(1e-6)
+    cost, taken = np.square(centred).sum(1), []
+    for _ in range(min(count, len(vectors))):
+        taken.append(int(cost.argmin()))
+        cost += 2 * centred @ centred[taken[-1]]
+        cost[taken[-1]] = np.inf
+    return taken
+
+
+@torch.no_grad()
+def _described(network: Network, frame: Array) -> Array:
+    image = torch.tensor(frame[None, :-1], device=network.mean.device)
+    return features(network(image).encoded, 1)[0].cpu().numpy()
+
+
 def choose_exemplars(
     network: Network, data: Dataset, rows: Array, keep: torch.Tensor | None, how: str, count: int, seed: int
 ) -> Array:
     """Frames from `rows`, the most wanted first."""
     order = np.random.default_rng(seed).permutation(rows)
-    if how != "random" and count:
+    if how == "typical" and count:
+        order = order[herd(np.stack([_described(network, data.frames[row]) for row in order]), count)]
+    elif how != "random" and count:
         order = order[
             np.argsort(-uncertainties(network, data.frames, order, keep, how == "boundary"), kind="stable")
         ]

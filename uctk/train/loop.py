@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,10 @@ from uctk.parallel import Progress, Timer, cores
 from uctk.records import Array
 from uctk.settings import FitSettings, TrainSettings
 from uctk.train.data import Batches, Dataset
-from uctk.train.losses import one_hot, segmentation_loss
+from uctk.train.losses import gated_loss, one_hot, segmentation_loss
 
 log = logging.getLogger(__name__)
 
-Objective = Callable[[Network, Tensor, Tensor], Tensor]
-"""The loss of a network on (N, C, H, W) images and (N, H, W) labels."""
 Epoch = dict[str, float | None]
 
 _WARM_UP = 0.05
@@ -51,8 +50,17 @@ def _speed_up(network: Network, device: torch.device) -> Network:
     return rewrite_for_training(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
+class Objective(ABC):
+    @abstractmethod
+    def __call__(self, network: Network, images: Tensor, labels: Tensor) -> Tensor:
+        """The loss of a network on (N, C, H, W) images and (N, H, W) labels."""
+
+    def finish(self, network: Network) -> None:  # noqa: B027
+        """A last change to the trained weights."""
+
+
 @dataclass
-class Supervised:
+class Supervised(Objective):
     """The segmentation loss. Teachers, if any, supply half of each target."""
 
     settings: TrainSettings
@@ -68,7 +76,12 @@ class Supervised:
                 soft = torch.stack([probabilities(t(shown).logits) for t in self.teachers]).mean(0)
                 target = target.lerp(interpolate(soft, labels.shape[1:], mode="bilinear"), _TEACHER_SHARE)
         keep = network.random_masks(self.settings.dropout, 1, len(images))
-        return segmentation_loss(network(images, keep).logits, target, self.settings.loss)
+        output = network(images, keep)
+        if output.gate is None:
+            return segmentation_loss(output.logits, target, self.settings.loss)
+        return gated_loss(
+            output.outline, output.gate, target, labels.flatten(1).any(1).bool(), self.settings.loss
+        )
 
 
 class Trainer:
@@ -160,7 +173,6 @@ class Trainer:
                 torch.save(
                     {name: part.state_dict() for name, part in parts.items()} | {"history": history}, partial
                 )
-            log.info(
-                "Epoch %d: loss %.3f, validation Dice %.3f", epoch + 1, loss, scores["val_dice"] or math.nan
-            )
+            dice = math.nan if scores["val_dice"] is None else scores["val_dice"]
+            log.info("Epoch %d: loss %.3f, validation Dice %.3f", epoch + 1, loss, dice)
         return history

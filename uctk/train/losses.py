@@ -2,8 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from uctk.nn.passes import class_logits
+
+_GATE_WEIGHT = 0.3
 
 
 def one_hot(labels: Tensor, classes: int) -> Tensor:
@@ -31,3 +34,9 @@ def segmentation_loss(logits: Tensor, target: Tensor, kind: str) -> Tensor:
     if "dice" in kind.split("+"):
         terms.append(dice_loss(log_p.exp(), target))
     return torch.stack(terms).sum()
+
+
+def gated_loss(outline: Tensor, gate: Tensor, target: Tensor, shown: Tensor, kind: str) -> Tensor:
+    """Only the gate learns from images that show nothing. They would make outlines shrink in doubt."""
+    loss = _GATE_WEIGHT * binary_cross_entropy_with_logits(gate.float().flatten(), shown.float())
+    return loss + segmentation_loss(outline[shown], target[shown], kind) if shown.any() else loss

@@ -203,7 +203,7 @@ def adapt_model(
             teacher = rewritten(network).to(pick_device(settings.device), memory_format=torch.channels_last)  # type: ignore[call-overload]
             exemplars = buffer.frames if buffer and terms.replay else None
             return copy.deepcopy(network), Continual(
-                settings, len(spec.classes) + 1, spec.dropout, teacher, exemplars
+                settings, len(spec.classes) + 1, spec.dropout, teacher, exemplars, network.state_dict()
             )
 
         return begin

@@ -35,7 +35,13 @@ Start = Callable[[bool], tuple[Network, Objective]]
 def describe(data: Dataset, settings: TrainSettings) -> Spec:
     channels, classes = data.frames.shape[1] - 1, data.present.shape[1]
     mean, std = imagenet_statistics(channels)
-    options = {"decoder_channels": list(settings.decoder_channels)} if settings.decoder_channels else {}
+    options: dict[str, Any] = {}
+    if settings.decoder_channels:
+        options["decoder_channels"] = list(settings.decoder_channels)
+    if settings.gate:
+        if classes > 1 or data.present.all():
+            raise UctkError("A gate needs one class, and some images that do not show it.")
+        options["aux_params"] = {"classes": 1, "pooling": "max", "dropout": 0}
     logits = 1 if classes == 1 else classes + 1
     return Spec(
         members=(Member(settings.arch.lower(), settings.encoder, channels, logits, mean, std, options),),
@@ -147,6 +153,7 @@ def train_member(
         network, minimised = start(state.exists())
         trainer = Trainer(network, minimised, settings)
         epochs = trainer.fit(data, held[data.owner], seed, state, progress)
+        minimised.finish(network)
         checkpoint.save(network, spec, checkpoint.member_path(run, index))
         write_json(history, epochs)
     state.unlink(missing_ok=True)

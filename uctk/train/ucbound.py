@@ -3,7 +3,7 @@
 Equation numbers are the paper's. With several classes, each term is the mean over classes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from uctk.nn.passes import class_maps, probabilities
 from uctk.records import Array
 from uctk.settings import AdaptSettings
 from uctk.train.data import augmented
+from uctk.train.loop import Objective
 from uctk.train.losses import one_hot, segmentation_loss
 from uctk.uncertainty import entropy
 
@@ -42,7 +43,7 @@ def calibration_loss(logits: Tensor, target: Tensor, uncertainty: Tensor) -> Ten
 
 
 @dataclass
-class Continual:
+class Continual(Objective):
     """Equation 2. The teacher must be in eval mode, so that its BatchNorm stays frozen too."""
 
     settings: AdaptSettings
@@ -50,6 +51,7 @@ class Continual:
     dropout: float
     teacher: Network
     exemplars: Array | None
+    old_weights: dict[str, Tensor] = field(default_factory=dict)
 
     @torch.no_grad()
     def _teach(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,6 +79,9 @@ class Continual:
 
     def __call__(self, network: Network, images: Tensor, labels: Tensor) -> Tensor:
         settings, terms, new = self.settings, self.settings.terms, len(images)
+        for module in network.modules() if settings.batchnorm == "frozen" else ():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.eval()
         batch, labels = self._with_exemplars(images, labels)
         keep = network.random_masks(self.dropout, settings.passes if terms.regulariser else 1, len(batch))
         passes, target = network(batch, keep).logits, one_hot(labels, self.classes)
@@ -91,6 +96,15 @@ class Continual:
                 first[:new], target[:new], uncertainty
             )
         if len(batch) > new:
-            replayed = segmentation_loss(first[new:], target[new:], settings.loss)
-            loss = loss + settings.replay_weight * replayed
+            old = target[new:]
+            if settings.replay_distillation:
+                with torch.no_grad():
+                    recalled = probabilities(self.teacher(batch[new:]).logits)
+                old = old.lerp(recalled, settings.replay_distillation)
+            loss = loss + settings.replay_weight * segmentation_loss(first[new:], old, settings.loss)
         return loss
+
+    def finish(self, network: Network) -> None:
+        for name, weights in network.state_dict().items() if self.settings.old_share else ():
+            if weights.is_floating_point():
+                weights.lerp_(self.old_weights[name].to(weights), self.settings.old_share)

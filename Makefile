@@ -15,7 +15,7 @@ lint: .venv/ready
 	.venv/bin/lint-imports
 
 .venv-demo/ready: PACKAGES = --editable .
-.venv/ready: PACKAGES = --editable ".[train,ray,seg]" --group dev
+.venv/ready: PACKAGES = --editable ".[train,ray,seg,yolo]" --group dev
 
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*

@@ -142,7 +142,12 @@ def main():
         elif part == "brain":
             ex.show(
                 "BraTS",
-                [line("held out", one_run(options, "brain", options.data / "brats", validation=0.34))],
+                [
+                    line(
+                        "held out",
+                        one_run(options, "brain", options.data / "brats", validation=0.34, epochs=50),
+                    )
+                ],
             )
         else:
             {"prostate": prostate, "joint": joint}[part](options)

@@ -88,6 +88,23 @@ def similar_pairs(signatures: Array) -> dict[tuple[int, int], float]:
     return pairs
 
 
+class Seen:
+    """A growing set of signatures."""
+
+    def __init__(self) -> None:
+        self._rows, self._count = np.empty((64, _LENGTH), np.float32), 0
+
+    def add(self, own: Array) -> None:
+        if self._count == len(self._rows):
+            self._rows = np.vstack([self._rows, np.empty_like(self._rows)])
+        self._rows[self._count] = own
+        self._count += 1
+
+    def has_twin(self, own: Array) -> bool:
+        alike = np.flatnonzero(self._rows[: self._count, :_COARSE] @ own[:_COARSE] > SIMILARITY)
+        return bool((self._rows[alike, _COARSE:] @ own[_COARSE:] > _FINE_SIMILARITY).any())
+
+
 def describe(item: Item) -> tuple[Array, str | None]:
     """An input's signature (a clip's is that of its first frame) and its patient, if it says."""
     scan = open_scan(item)
@@ -149,11 +166,15 @@ def named_patients(names: list[str], settings: GroupSettings) -> list[str] | Non
     return [unicodedata.normalize("NFKC", found[name]).casefold().lstrip("0") or "0" for name in names]
 
 
-def independent_groups(items: Sequence[Item], settings: GroupSettings, progress: Progress = silent) -> Array:
+def independent_groups(
+    items: Sequence[Item], patients: GroupSettings | list[str], progress: Progress = silent
+) -> Array:
     """A number for each item. Items share one if a chain of patients and near-duplicates joins them."""
     from scipy.sparse import coo_array, csgraph  # slow to import, and scoring imports this module
 
-    named = named_patients([item.name for item in items], settings)
+    named = (
+        patients if isinstance(patients, list) else named_patients([item.name for item in items], patients)
+    )
     signatures, stated = _described(items, progress)
     first: dict[object, int] = {}
     links = [

@@ -12,6 +12,10 @@ class InputError(UctkError):
     """One input cannot be used. A folder run records it as an `error` row and goes on."""
 
 
+class NoMasksError(UctkError):
+    """A folder that should be labelled is not."""
+
+
 class NoImageError(InputError):
     """A sound file that holds no image to segment, such as a DICOM report."""
 

@@ -31,9 +31,13 @@ def score_folder(
 ) -> Summary:
     """Score a folder or one file, going on from where an earlier run in `output` stopped."""
     file = ModelFile.read(model)
-    listing = discover(source, inputs, masks, labelled=evaluate, channels=file.spec.channels)
     if evaluate:
+        from uctk.labels.attach import discover_labelled
+
+        listing = discover_labelled(source, inputs, masks, file.spec.channels, file.spec.classes)
         warn_of_unpaired(listing.items)
+    else:
+        listing = discover(source, inputs, masks, channels=file.spec.channels)
     job = Job(file, Layout(Path(output).absolute()), evaluate, runtime, inputs, outputs, review, groups)
     return run_job(job, listing, progress, partial(score_on_ray, ray) if ray else score_here)
 

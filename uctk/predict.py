@@ -43,6 +43,8 @@ class Model:
         threads: int | None = None,
         outputs: tuple[str, ...] | None = None,
     ) -> None:
+        if file.is_detector:
+            raise UctkError("This model finds boxes, not masks. Only `uctk annotate propose` runs it.")
         self.file, self.spec, self.settings = file, file.spec, settings
         self.passes = settings.passes or self.spec.passes
         if self.passes > 1 and not self.spec.dropout_width:

@@ -7,6 +7,9 @@ SWITCHES = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "YOLO_OFFLINE": "1",  # No look-ups, events or crash reports.
+    "YOLO_AUTOINSTALL": "0",
+    "YOLO_VERBOSE": "0",
 }
 
 

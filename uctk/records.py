@@ -32,6 +32,12 @@ class Item:
     """It has no mask, and the user says that this means it shows nothing."""
     problem: str = ""
     """Why it cannot be used, where the search already knows."""
+    shapes: str | None = field(default=None, repr=False)
+    """The truth from an annotation format, as JSON: height, width and a list of shapes."""
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.masks or self.blank or self.shapes)
 
     @property
     def path(self) -> Path:

@@ -27,6 +27,15 @@ Fraction = Annotated[float, Meta(gt=0, lt=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e6)]
 Device = Literal["auto", "cpu", "cuda"]
+LabelFormat = Literal["coco", "yolo", "voc", "cvat", "labelme", "label-studio", "masks"]
+ShapeKind = Literal["masks", "polygons", "boxes"]
+Augmentations = Annotated[
+    tuple[Literal["basic", "ultrasound", "scanner", "faint", "none"], ...], "Sets of augmentations."
+]
+Keep = Annotated[Literal["last", "best"], "The epoch whose weights are kept. `best` flatters validation."]
+BufferSize = Annotated[
+    int, Meta(ge=0), "Training images kept in RUN/buffer.npz for `uctk adapt`. 0 keeps none."
+]
 Backend = Literal["auto", "openvino", "onnxruntime", "tensorrt", "torch"]
 
 
@@ -101,6 +110,7 @@ class GroupSettings(Settings, frozen=True):
 class OutputSettings(Settings, frozen=True):
     report: Annotated[bool, "Write report.html and the previews that it shows."] = True
     dicom_seg: Annotated[bool, "Also write the masks of DICOM inputs as DICOM SEG."] = False
+    export_review: Annotated[LabelFormat | None, "Write the `review` images for a labelling tool too."] = None
     overwrite: Annotated[bool, "Discard results in OUT from other inputs, models or settings."] = False
 
 
@@ -137,18 +147,15 @@ class FitSettings(Settings, frozen=True):
     learning_rate: Annotated[Positive, "AdamW's peak rate, with warm-up and cosine decay."] = 6e-4
     encoder_rate: Annotated[Share, "The encoder's share of that rate."] = 1.0
     weight_decay: Annotated[NonNegative, "AdamW's weight decay."] = 1e-4
-    augment: Annotated[
-        tuple[Literal["basic", "ultrasound", "scanner", "faint", "none"], ...], "Sets of augmentations."
-    ] = ("basic",)
+    augment: Augmentations = ("basic",)
+    keep: Keep = "last"
     balance: Annotated[bool, "Draw images of rare classes more often."] = True
     validation: Annotated[Fraction, "Share of the data that is held out."] = 0.2
     split: Annotated[str | None, "A table with columns `path` and `split` (train or val)."] = None
     seed: Annotated[Seed, "Seed of the split, the weights and the augmentation."] = 42
     device: Annotated[Device, "Where training runs."] = "auto"
     mixed_precision: Annotated[bool, "Use bf16 or fp16 where the hardware has it."] = True
-    buffer_size: Annotated[
-        Annotated[int, Meta(ge=0)], "Training images kept in RUN/buffer.npz for `uctk adapt`. 0 keeps none."
-    ] = 60
+    buffer_size: BufferSize = 60
     exemplars: Annotated[
         Literal["entropy", "boundary", "typical", "random"] | None,
         "How they are chosen. Default: by entropy, or at random for --method replay.",
@@ -178,9 +185,45 @@ class TrainSettings(FitSettings, frozen=True):
     ] = None
     dropout: Annotated[Rate, "Channel dropout rate."] = DEFAULT_DROPOUT
     dropout_sites: Annotated[DropoutSites, "Where dropout acts."] = "bottleneck"
+    init: Annotated[str | None, "A run of the same network, whose weights to start from."] = None
     gate: Annotated[bool, "Learn whether there is a lesion apart from where it is. For one class."] = False
     teacher: Annotated[str | None, "A run or checkpoint to distil from."] = None
     members: Annotated[Count, "Networks in the ensemble."] = 1
+
+
+class RetrainSettings(TrainSettings, frozen=True):
+    """Training in a labelling project."""
+
+    annotator: Annotated[Literal["segmenter", "yolo"], "`yolo` needs the yolo extra, which is AGPL."] = (
+        "segmenter"
+    )
+    yolo_scale: Annotated[Literal["n", "s", "m", "l", "x"], "The size of YOLOv8."] = "n"
+    augment: Augmentations = ("scanner", "ultrasound")
+    keep: Keep = "best"
+    buffer_size: BufferSize = 0
+
+
+class ProposeSettings(Settings, frozen=True):
+    size: Annotated[Count, "Images in the batch."] = 100
+    to: Annotated[LabelFormat, "The format of the reviewers' tool."] = "cvat"
+    shapes: Annotated[ShapeKind | None, "Default: masks, or boxes where reviewers have drawn only boxes."] = (
+        None
+    )
+    select: Annotated[
+        Literal["random", "uncertainty"], "`uncertainty` takes doubtful images that are unlike each other."
+    ] = "random"
+    candidates: Annotated[Count, "With `uncertainty`, the images weighed for each that is taken."] = 10
+    per_clip: Annotated[Count, "The most frames from one clip or patient."] = 3
+    near_duplicates: Annotated[bool, "Also take images that repeat one in the project."] = False
+    seed: Annotated[Seed, "Seed of the choice."] = 0
+
+
+class ImportSettings(Settings, frozen=True):
+    files: Annotated[str | None, "A table whose `path` column lists the only images that were reviewed."] = (
+        None
+    )
+    accept: Annotated[bool, "A person has checked the labels, though the file does not show it."] = False
+    revert: Annotated[bool, "Let the proposal or an earlier label replace a later one."] = False
 
 
 class Terms(typing.NamedTuple):
@@ -234,6 +277,13 @@ class AdaptSettings(FitSettings, frozen=True):
     @property
     def selection(self) -> str:
         return self.exemplars or ("random" if self.method == "replay" else "entropy")
+
+
+class ConvertSettings(Settings, frozen=True):
+    shapes: Annotated[ShapeKind | None, "Redraw the shapes. Default: each stays what it is."] = None
+    images: Annotated[str | None, "The folder of the images, if it is not found by itself."] = None
+    classes: Annotated[tuple[str, ...], "Names for the numbers in masks or YOLO files that have none."] = ()
+    copy_images: Annotated[bool, "Put the images beside the labels."] = True
 
 
 class CalibrateSettings(Settings, frozen=True):

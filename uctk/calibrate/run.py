@@ -7,10 +7,11 @@ from msgspec.structs import replace
 from uctk.calibrate.cases import Case, collect
 from uctk.calibrate.fit import Findings, fit_all
 from uctk.duplicates import independent_groups
-from uctk.io.discover import discover, warn_of_unpaired
+from uctk.io.discover import warn_of_unpaired
 from uctk.io.files import PathLike, check_output
 from uctk.io.masks import Labelling, parse_values
 from uctk.io.modelfile import BUNDLED, ModelFile
+from uctk.labels.attach import discover_labelled
 from uctk.parallel import Progress, silent
 from uctk.predict import Model
 from uctk.records import Array
@@ -32,11 +33,11 @@ def measure(
     loaded = Model(
         ModelFile(read.proto, replace(read.spec, calibration=None)), runtime, concurrent=True, outputs=OUTPUTS
     )
-    items = discover(source, inputs, masks, labelled=True, channels=read.spec.channels).items
+    items = discover_labelled(source, inputs, masks, read.spec.channels, read.spec.classes).items
     warn_of_unpaired(items)
-    items = [item for item in items if item.masks or item.blank]
+    items = [item for item in items if item.labelled]
     group = independent_groups(items, groups, progress)
-    labelling = Labelling(len(read.spec.classes), parse_values(inputs.mask_values))
+    labelling = Labelling(len(read.spec.classes), parse_values(inputs.mask_values), read.spec.classes)
     cases = collect(loaded, items, inputs.stride, labelling, progress)
     return loaded, cases, group[[case.item for case in cases]]
 

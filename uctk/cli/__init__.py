@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from uctk import __version__
-from uctk.cli import machine, models, scoring
+from uctk.cli import labelling, machine, models, scoring
 from uctk.cli.console import show_log
 from uctk.errors import UctkError
 
@@ -42,5 +42,5 @@ def main() -> None:
     show_log()
 
 
-for command in (*scoring.COMMANDS, *models.COMMANDS, *machine.COMMANDS):
+for command in (*scoring.COMMANDS, *models.COMMANDS, *labelling.COMMANDS, *machine.COMMANDS):
     main.add_command(command)

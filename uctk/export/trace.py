@@ -38,6 +38,15 @@ def trace(graph: PooledGraph, spec: Spec) -> onnx.ModelProto:
     axes = {"image": {0: "images"}}
     if spec.dropout_width:
         inputs["dropout"], axes["dropout"] = torch.ones(3, spec.dropout_width), {0: "passes"}
+    return to_onnx(graph, inputs, axes, OUTPUTS)
+
+
+def to_onnx(
+    graph: torch.nn.Module,
+    inputs: dict[str, torch.Tensor],
+    axes: dict[str, dict[int, str]],
+    outputs: tuple[str, ...],
+) -> onnx.ModelProto:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -45,7 +54,7 @@ def trace(graph: PooledGraph, spec: Spec) -> onnx.ModelProto:
                 graph.eval(),
                 tuple(inputs.values()),
                 input_names=list(inputs),
-                output_names=OUTPUTS,
+                output_names=outputs,
                 opset_version=OPSET,
                 dynamic_shapes=axes,
                 optimize=False,

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from uctk.errors import UctkError, some
+from uctk.errors import NoMasksError, UctkError, some
 from uctk.io import pairing
-from uctk.io.files import CURVES, GENERATED_FOLDERS, STATE_FOLDER, PathLike
+from uctk.io.files import CURVES, GENERATED_FOLDERS, REVIEW_FOLDER, STATE_FOLDER, PathLike
 from uctk.io.scans import is_dicom, split_name
 from uctk.io.tables import read_by_path
 from uctk.records import Item
@@ -30,10 +30,12 @@ class Listing:
     """Files that are not inputs, by reason."""
     stray_masks: list[str]
     """Files in the folder of masks that belong to no image."""
+    classes: tuple[str, ...] = ()
+    """Their names, where the labels give them."""
 
 
 def warn_of_unpaired(items: list[Item]) -> None:
-    if names := [item.name for item in items if not (item.masks or item.blank)]:
+    if names := [item.name for item in items if not item.labelled]:
         log.warning(
             "%d input(s) have no mask and are not compared: %s. If they show nothing, pass --unpaired empty.",
             len(names),
@@ -60,7 +62,9 @@ def walk(root: Path, left_out: Counter[str]) -> Iterator[str]:
         if (status.st_dev, status.st_ino) in seen:
             continue
         seen.add((status.st_dev, status.st_ino))
-        generated = (*GENERATED_FOLDERS, CURVES) if (root / folder / STATE_FOLDER).is_dir() else ()
+        generated = (
+            (*GENERATED_FOLDERS, CURVES, REVIEW_FOLDER) if (root / folder / STATE_FOLDER).is_dir() else ()
+        )
         with os.scandir(root / folder) as entries:
             for entry in entries:
                 if entry.name == STATE_FOLDER or entry.name in generated:
@@ -93,7 +97,7 @@ def _channel_groups(root: Path, names: list[str], channels: int | None) -> dict[
     return groups
 
 
-def _sibling_masks(root: Path) -> Path | None:
+def sibling_masks(root: Path) -> Path | None:
     """`masks` for `images`."""
     root = root.absolute()
     for other in sorted(root.parent.iterdir()):
@@ -131,7 +135,7 @@ def discover(
     for name in names:
         matcher.add(pairs, name)
     if labelled and masks is None and not pairs.masks:
-        masks = _sibling_masks(root)
+        masks = sibling_masks(root)
     if masks is not None:
         folder = Path(masks).absolute()
         if not folder.is_dir():
@@ -173,8 +177,8 @@ def discover(
 
     items = [item(name) for name in images]
     if labelled and not any(item.masks for item in items):
-        raise UctkError(
-            f"No masks were found for {some(images, 3)}. Give their folder with --masks, "
+        raise NoMasksError(
+            f"No masks were found for {some(images, 3)}. Give their folder or annotations with --masks, "
             "or the ending of their names with --mask-suffix."
         )
     if labelled and settings.unpaired == "skip":

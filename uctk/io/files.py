@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ STATE_FOLDER = ".uctk"
 GENERATED_FOLDERS = ("masks", "entropy", "previews", "seg", "figures")
 """What such a folder holds that a later search must not take for inputs."""
 CURVES = "curves.png"
+REVIEW_FOLDER = "review"
+"""Such a search skips these too. Reviewers work in the second, so uctk never deletes it."""
 
 # Run-length matching at the lowest level is the fastest way to code masks and smooth maps.
 _CODING = {
@@ -47,6 +50,26 @@ def atomic(path: Path, scratch: Path | None = None, durable: bool = False) -> It
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_new(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UctkError(f"{path} already exists, and would be replaced. Choose another name.")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a temporary folder that becomes `path` if the block succeeds."""
+    check_new(path)
+    partial = path.absolute().parent / f".{uuid.uuid4().hex}"
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if path.exists():
+            path.rmdir()
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_bytes(path: Path, data: bytes | memoryview, scratch: Path | None = None) -> None:

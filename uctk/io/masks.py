@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from PIL import Image, ImageColor, ImageOps
 
@@ -36,6 +37,15 @@ class Labelling:
     classes: int | None
     """Foreground classes. With one, all that is marked is foreground. None: as many as are found."""
     colours: Array | None = None
+    names: tuple[str, ...] = ()
+    """The classes' names, for truth that is shapes."""
+
+    def from_shapes(self, stored: str) -> Bytes:
+        from uctk.shapes import Shape, ellipse, paint
+
+        height, width, shapes = msgspec.json.decode(stored, type=tuple[int, int, list[Shape]])
+        drawn = [Shape.of_polygons(s.name, [ellipse(s.box)]) if s.is_box else s for s in shapes]
+        return paint(drawn, [self.names.index(shape.name) + 1 for shape in shapes], (height, width))
 
     def from_picture(self, picture: Image.Image) -> Bytes:
         if picture.mode == "P" and self.classes != 1 and self.colours is None:
@@ -152,17 +162,25 @@ class Truth:
                 ) from None
             return self._labelling.from_picture(picture)
 
+    def _checked(self, labels: Bytes, what: str) -> Bytes:
+        if labels.shape != self._scan.geometry.shape:
+            found, expected = (f"{w}x{h}" for h, w in (labels.shape, self._scan.geometry.shape))
+            raise InputError(f"{what} is {found} and the image is {expected}")
+        return labels
+
     def labels(self, index: int) -> Bytes | None:
         """None for a frame that has no mask."""
+        if self._item.shapes:
+            if self._scan.kind != "image":
+                raise InputError(f"it is a {self._scan.kind}, and its annotation is for a still image")
+            return self._checked(self._labelling.from_shapes(self._item.shapes), "its annotation")
         union = np.zeros(self._scan.geometry.shape, np.uint8) if self._item.blank else None
         for path in self._paths:
             with reading(f"the mask {path.name}"):
                 labels = self._read(path, index)
             if labels is None:
                 continue
-            if labels.shape != self._scan.geometry.shape:
-                found, expected = (f"{w}x{h}" for h, w in (labels.shape, self._scan.geometry.shape))
-                raise InputError(f"the mask {path.name} is {found} and the image is {expected}")
+            self._checked(labels, f"the mask {path.name}")
             union = labels if union is None else np.maximum(union, labels)
         return union
 

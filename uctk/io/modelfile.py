@@ -38,6 +38,11 @@ class ModelFile:
             raise UctkError(f"{path} is not a uctk model. Make one with `uctk export`.")
         return ModelFile(proto, Spec.from_json(metadata[_SPEC_KEY], path))
 
+    @property
+    def is_detector(self) -> bool:
+        """Whether it is a labelling project's YOLO, which gives boxes and no masks."""
+        return self.spec.members[0].arch == "yolo"
+
     @cached_property
     def graph_hash(self) -> str:
         """Changes with the weights and the precision, and not with the metadata."""

@@ -6,15 +6,13 @@ import io
 import re
 import shutil
 import tempfile
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from uctk.errors import UctkError, some
 from uctk.io.files import atomic
-from uctk.io.scans import split_name
+from uctk.io.names import Finder, tidy
 
 PATH_COLUMNS = frozenset({"path", "mask", "entropy", "a", "b"})
 _PATH_HEADINGS = ("path", "file", "filename", "file_name", "image")
@@ -55,12 +53,8 @@ def write_table(
             shutil.copyfileobj(body, file)
 
 
-def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text).strip().removeprefix("'")
-
-
 def _heading(text: str) -> str:
-    heading = re.sub(r"[\s_-]+", "_", _tidy(text).lower())
+    heading = re.sub(r"[\s_-]+", "_", tidy(text).lower())
     return "path" if heading in _PATH_HEADINGS else heading
 
 
@@ -87,28 +81,17 @@ def read_table(path: Path, columns: Sequence[str]) -> list[tuple[int, list[str]]
     if repeated := [column for column in wanted if headings.count(column) > 1]:
         raise UctkError(f"{path} has more than one column for `{repeated[0]}`. Keep one.")
     places = [headings.index(column) for column in wanted]
-    table = [(line, [_tidy(row[i]) if i < len(row) else "" for i in places]) for line, row in rows]
+    table = [(line, [tidy(row[i]) if i < len(row) else "" for i in places]) for line, row in rows]
     return [(line, row) for line, row in table if any(row) and list(map(_heading, row)) != wanted]
 
 
 def read_by_path(path: Path, names: Iterable[str], column: str | None = None) -> dict[str, str]:
-    """A column's value for each listed input.
-
-    A row may give the whole path, a longer one, or its end, and may leave off the extension.
-    """
-    exact, ends = {}, defaultdict(set)
-    for name in names:
-        exact[_tidy(name)] = name
-        parts = _tidy(name).lower().split("/")
-        for end in ("/".join(parts[start:]) for start in range(len(parts))):
-            ends[end].add(name)
-            ends[split_name(end)[0]].add(name)
+    """A column's value for each listed input."""
+    finder = Finder(names)
     values: dict[str, str] = {}
     unknown = []
     for line, (typed, *rest) in read_table(path, ["path", column] if column else ["path"]):
-        typed = typed.replace("\\", "/").removeprefix("./")
-        tails = (typed.split("/", start)[-1] for start in range(typed.count("/") + 1))
-        found = next(({exact[tail]} for tail in tails if tail in exact), ends.get(typed.lower()))
+        found = finder.find(typed)
         if not found:
             unknown.append(f"{typed!r} (line {line})")
             continue

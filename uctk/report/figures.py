@@ -16,6 +16,7 @@ from uctk.records import Array
 
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")  # Okabe and Ito
 _LINES = ("-", "--", "-.")
+_MOST_NUMBERED = 16
 
 
 def _styles() -> Any:
@@ -120,6 +121,35 @@ def task_curves(results: Sequence[Mapping[str, Any]], path: Path) -> None:
         )
     axes.set(xlabel="tasks learned", ylabel="held-out Dice", xticks=sorted({row["stage"] for row in results}))
     axes.legend(frameon=False)
+    _save(figure, path)
+
+
+def confusion_figure(counts: Array, names: Sequence[str], path: Path) -> None:
+    """Each column is shaded by its own total, so that rare classes show."""
+    figure, axes = _axes(height=4.6)
+    shares = counts / counts.sum(0).clip(1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for (row, column), count in np.ndenumerate(counts) if len(names) <= _MOST_NUMBERED else ():
+        axes.text(
+            column,
+            row,
+            count,
+            ha="center",
+            va="center",
+            color="white" if shares[row, column] > 0.6 else "black",
+        )
+    axes.set_xticks(range(len(names)), names, rotation=45, ha="right", parse_math=False)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set(xlabel="after review", ylabel="before review")
+    _save(figure, path)
+
+
+def round_curves(series: Mapping[str, Sequence[tuple[int, float]]], path: Path) -> None:
+    figure, axes = _axes()
+    for (label, points), style in zip(series.items(), _styles(), strict=False):
+        axes.plot(*zip(*points, strict=True), marker="o", label=label, **style)
+    axes.set(xlabel="images that the model learned from", ylim=(0, 1))
+    axes.legend(frameon=False, fontsize="small")
     _save(figure, path)
 
 

@@ -16,6 +16,7 @@ from uctk.uncertainty import dropout_masks
 OPSET = 18  # From 19 on, ONNX Runtime has moved some operators from CUDA to the CPU.
 OUTPUTS = tuple(field.name for field in dataclasses.fields(Pooled))
 CORE_OUTPUTS = OUTPUTS[:4]
+DETECTOR_OUTPUTS = ("probabilities", "boxes", "features")
 MOVES = ("DepthToSpace", "Slice")
 """Operators that only move values, so that it does not matter on which side they are quantised."""
 GPU_BATCH, GPU_LANES = 8, 2

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def _stamp(item: Item) -> str:
     """Changes when an input or its masks do."""
-    marks: list[object] = [item.problem, item.blank]
+    marks: list[object] = [item.problem, item.blank, item.shapes and zlib.crc32(item.shapes.encode())]
     try:
         for name in (item.name, *item.more_channels, *item.masks):
             path = os.path.join(item.root, name)
@@ -43,6 +44,7 @@ def check_same_job(job: Job, model: Model, root: Path, journal: Journal) -> None
         "passes": model.passes,
         "batch_size": None,
         "overwrite": None,
+        "export_review": None,
     }
     identity, begun = json.loads(json.dumps(identity)), journal.note("identity")
     if begun is not None and begun.get("command") == "score":  # Evaluating scored inputs loses nothing.

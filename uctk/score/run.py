@@ -143,6 +143,10 @@ def run_job(
             }
             if job.outputs.report:
                 write_report(layout, rows.worst_first(), run, metrics)
+            if job.outputs.export_review:
+                from uctk.score.handover import export_review
+
+                export_review(job, items, rows.by_path(), job.outputs.export_review)
         run |= {
             "scored_now": len(pending),
             "seconds": {"wall": time.perf_counter() - started, **effort.timer.seconds},

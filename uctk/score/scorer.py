@@ -62,7 +62,9 @@ class Scorer:
         self._model, self._layout, self._stride, self._outputs = model, layout, inputs.stride, outputs
         self._classes = model.spec.classes
         self._labelling = (
-            Labelling(len(self._classes), parse_values(inputs.mask_values)) if labelled else None
+            Labelling(len(self._classes), parse_values(inputs.mask_values), self._classes)
+            if labelled
+            else None
         )
         self.timer = Timer()
 

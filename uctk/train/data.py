@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,11 @@ import numpy as np
 
 from uctk.augment import augment
 from uctk.errors import InputError, NoImageError, UctkError
-from uctk.io.discover import discover
+from uctk.io.discover import Listing
 from uctk.io.files import PathLike
 from uctk.io.masks import MAX_CLASSES, Labelling, Truth, parse_values
 from uctk.io.scans import open_scan
+from uctk.labels.attach import discover_labelled
 from uctk.parallel import Progress, ordered_map
 from uctk.preprocess import Placement
 from uctk.records import Array, Item
@@ -33,6 +35,8 @@ class Dataset:
     """The index of each frame's item."""
     present: Array
     """(frames, K - 1): which foreground classes a frame shows."""
+    classes: tuple[str, ...] = ()
+    """Their names, where the settings or the labels give them."""
 
 
 def _refuse(problems: list[str]) -> None:
@@ -43,13 +47,15 @@ def _refuse(problems: list[str]) -> None:
 
 
 def _list(
-    sources: Sequence[PathLike], masks: Sequence[PathLike], inputs: InputSettings, channels: int | None
-) -> tuple[list[Item], list[str]]:
-    """All datasets' items, named from the folder that holds them all, and the masks with no image."""
+    sources: Sequence[PathLike], masks: Sequence[PathLike], inputs: InputSettings, settings: TrainSettings
+) -> Listing:
+    """All datasets as one, named from the folder that holds them all."""
     if masks and len(masks) != len(sources):
         raise UctkError(f"Give --masks once for each of the {len(sources)} datasets, or not at all.")
     listings = [
-        discover(source, inputs, masks[i] if masks else None, labelled=True, channels=channels)
+        discover_labelled(
+            source, inputs, masks[i] if masks else None, settings.channels, settings.classes or ()
+        )
         for i, source in enumerate(sources)
     ]
     root = Path(os.path.commonpath([os.path.abspath(listing.items[0].root) for listing in listings]))
@@ -68,7 +74,15 @@ def _list(
         for listing in listings
         for item in listing.items
     }
-    return list(items.values()), [mask for listing in listings for mask in listing.stray_masks]
+    stray = [mask for listing in listings for mask in listing.stray_masks]
+    classes = tuple(dict.fromkeys(name for listing in listings for name in listing.classes))
+    # Masks hold numbers, which must mean the same in every dataset.
+    numbered = [own for own in listings if any(item.masks for item in own.items)]
+    if not settings.classes and classes and any(own.classes != classes for own in numbered):
+        raise UctkError(
+            "The datasets do not name the same classes. Name them, in the masks' order, with --classes."
+        )
+    return Listing(list(items.values()), Counter(), stray, settings.classes or classes)
 
 
 def load_dataset(
@@ -79,15 +93,16 @@ def load_dataset(
     progress: Progress,
 ) -> Dataset:
     """Read everything once. Each file that cannot be used is named before training starts."""
-    listed, stray = _list(sources, masks, inputs, settings.channels)
+    listing = _list(sources, masks, inputs, settings)
+    listed, names = listing.items, listing.classes
     size = settings.size[0], settings.size[-1]
-    classes = len(settings.classes) if settings.classes else len(inputs.mask_values[1:]) or None
-    labelling = Labelling(classes, parse_values(inputs.mask_values))
+    classes = len(names) or len(inputs.mask_values[1:]) or None
+    labelling = Labelling(classes, parse_values(inputs.mask_values), names)
 
     def read(item: Item) -> list[Array] | InputError:
         try:
             scan = open_scan(item)
-            if not (item.masks or item.blank):
+            if not item.labelled:
                 raise InputError("no mask was found for it; see --unpaired")
             truth, place = Truth(item, scan, labelling), Placement.of(scan.geometry, size, settings.spacing)
             channels = settings.channels or scan.channels or 1
@@ -101,7 +116,7 @@ def load_dataset(
         except InputError as error:
             return error
 
-    problems = [f"{mask}: no image was found for this mask" for mask in stray]
+    problems = [f"{mask}: no image was found for this mask" for mask in listing.stray_masks]
     items: list[Item] = []
     owner, present, shape = [], [], None
     with tempfile.TemporaryFile() as store:
@@ -123,7 +138,7 @@ def load_dataset(
         store.flush()
         mapped = np.memmap(store, np.uint8, "r", shape=(len(owner), *shape))
     classes = classes or int(np.flatnonzero(np.any(present, 0))[-1]) + 1
-    return Dataset(items, mapped, np.array(owner), np.array(present)[:, :classes])
+    return Dataset(items, mapped, np.array(owner), np.array(present)[:, :classes], names)
 
 
 def copies(present: Array) -> Array:

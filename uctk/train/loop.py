@@ -1,5 +1,6 @@
 """The one training loop. What it minimises is an argument."""
 
+import copy
 import logging
 import math
 from abc import ABC, abstractmethod
@@ -43,17 +44,30 @@ class _Float32Conv(torch.nn.Conv2d):
             return super().forward(x.float()).to(x.dtype)
 
 
-def _speed_up(network: Network, device: torch.device) -> Network:
+def _speed_up(network: torch.nn.Module, device: torch.device) -> Any:
     for module in network.modules() if device.type == "cpu" else ():
         if type(module) is torch.nn.Conv2d and module.groups > 1 and module.kernel_size[0] > 3:
             module.__class__ = _Float32Conv
-    return rewrite_for_training(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if isinstance(network, Network):
+        rewrite_for_training(network)
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 class Objective(ABC):
+    settings: FitSettings
+
     @abstractmethod
     def __call__(self, network: Network, images: Tensor, labels: Tensor) -> Tensor:
         """The loss of a network on (N, C, H, W) images and (N, H, W) labels."""
+
+    def measure(self, network: Network, images: Tensor, labels: Tensor) -> tuple[float, list[float]]:
+        """The loss of one pass without dropout, and the Dice of each class that an image shows."""
+        logits, dice = network(images).logits, []
+        p = probabilities(logits)
+        for found, truth in zip(p.max(1).indices.byte().cpu().numpy(), labels.cpu().numpy(), strict=True):
+            counts = (Confusion.of(found == k, truth == k) for k in range(1, p.shape[1]))
+            dice += [own.dice for own in counts if own.true]
+        return segmentation_loss(logits, one_hot(labels, p.shape[1]), self.settings.loss).item(), dice
 
     def finish(self, network: Network) -> None:  # noqa: B027
         """A last change to the trained weights."""
@@ -84,14 +98,18 @@ class Supervised(Objective):
         )
 
 
+def _merit(epoch: Epoch) -> tuple[float, float]:
+    return epoch["val_dice"] or 0, -(epoch["val_loss"] or 0)
+
+
 class Trainer:
-    def __init__(self, network: Network, objective: Objective, settings: FitSettings) -> None:
+    def __init__(self, network: torch.nn.Module, objective: Objective, settings: FitSettings) -> None:
         self.device = pick_device(settings.device)
         self.network = _speed_up(network, self.device)
         self._objective, self._settings = objective, settings
         self._half = half_type(self.device) if settings.mixed_precision else None
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self._half == torch.float16)
-        encoder = set(network.model.encoder.parameters())
+        encoder = set(network.model.encoder.parameters() if isinstance(network, Network) else ())
         groups = [
             {"params": [p for p in network.parameters() if (p in encoder) == inside], "share": share}
             for inside, share in ((True, settings.encoder_rate), (False, 1.0))
@@ -128,21 +146,16 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, data: Dataset, rows: Array) -> Epoch:
-        """One pass without dropout, on the model's grid. Dice counts the classes that are there."""
+        """On the model's grid."""
         self.network.eval()
         losses, dice = [], []
         for start in range(0, len(rows), self._settings.batch_size):
             batch = np.array(data.frames[rows[start : start + self._settings.batch_size]])
             frames = torch.from_numpy(batch).to(self.device)
             with self._autocast():
-                logits = self.network(frames[:, :-1]).logits
-            p = probabilities(logits)
-            losses.append(
-                segmentation_loss(logits, one_hot(frames[:, -1], p.shape[1]), self._settings.loss).item()
-            )
-            for labels, truth in zip(p.max(1).indices.byte().cpu().numpy(), batch[:, -1], strict=True):
-                found = (Confusion.of(labels == k, truth == k) for k in range(1, p.shape[1]))
-                dice += [counts.dice for counts in found if counts.true]
+                loss, found = self._objective.measure(self.network, frames[:, :-1], frames[:, -1])
+            losses.append(loss)
+            dice += found
         return {"val_loss": float(np.mean(losses)), "val_dice": float(np.mean(dice)) if dice else None}
 
     def fit(self, data: Dataset, held: Array, seed: int, state: Path, progress: Progress) -> list[Epoch]:
@@ -153,11 +166,12 @@ class Trainer:
             "scaler": self._scaler,
         }
         history: list[Epoch] = []
+        best: dict[str, Tensor] = {}
         if state.exists():
             saved = torch.load(state, map_location=self.device, weights_only=True)
             for name, part in parts.items():
                 part.load_state_dict(saved[name])
-            history = saved["history"]
+            history, best = saved["history"], saved["best"]
             log.info("Resuming after epoch %d.", len(history))
         batches = Batches(data, np.flatnonzero(~held), self._settings, seed)
         for epoch in range(len(history), self._settings.epochs):
@@ -169,10 +183,16 @@ class Trainer:
                     raise UctkError(f"The loss became {loss} in epoch {epoch + 1}. Lower the learning rate.")
                 scores = self.validate(data, np.flatnonzero(held))
             history.append({"epoch": epoch + 1, "loss": loss, **scores, **timer.seconds})
+            if self._settings.keep == "best" and max(history, key=_merit) is history[-1]:
+                best = copy.deepcopy(self.network.state_dict())
             with atomic(state, durable=True) as partial:
                 torch.save(
-                    {name: part.state_dict() for name, part in parts.items()} | {"history": history}, partial
+                    {name: part.state_dict() for name, part in parts.items()}
+                    | {"history": history, "best": best},
+                    partial,
                 )
-            dice = math.nan if scores["val_dice"] is None else scores["val_dice"]
-            log.info("Epoch %d: loss %.3f, validation Dice %.3f", epoch + 1, loss, dice)
+            name, key = ("loss", "val_loss") if scores["val_dice"] is None else ("Dice", "val_dice")
+            log.info("Epoch %d: loss %.3f, validation %s %.3f", epoch + 1, loss, name, scores[key])
+        if best:
+            self.network.load_state_dict(best)
         return history

@@ -45,7 +45,7 @@ def describe(data: Dataset, settings: TrainSettings) -> Spec:
     logits = 1 if classes == 1 else classes + 1
     return Spec(
         members=(Member(settings.arch.lower(), settings.encoder, channels, logits, mean, std, options),),
-        classes=settings.classes or default_classes(classes),
+        classes=data.classes or default_classes(classes),
         channels=channels,
         size=data.frames.shape[2:],
         spacing=settings.spacing,
@@ -128,11 +128,20 @@ def objective(spec: Spec, settings: TrainSettings) -> Supervised:
     return Supervised(settings, len(spec.classes) + 1, teachers, taught.size)
 
 
-def from_scratch(spec: Spec, settings: TrainSettings) -> Start:
-    return lambda resuming: (
-        new_network(spec, "none" if resuming else settings.encoder_weights),
-        objective(spec, settings),
-    )
+def first_start(spec: Spec, settings: TrainSettings, member: int) -> Start:
+    def begin(resuming: bool) -> tuple[Network, Objective]:
+        network = new_network(spec, "none" if resuming or settings.init else settings.encoder_weights)
+        if settings.init and not resuming:
+            earlier = checkpoint.read(Path(settings.init))
+            try:
+                network.model.load_state_dict(earlier[member % len(earlier)].weights)
+            except RuntimeError as error:
+                raise UctkError(
+                    f"{settings.init} is another network than this one: {first_line(error)}"
+                ) from error
+        return network, objective(spec, settings)
+
+    return begin
 
 
 def train_member(

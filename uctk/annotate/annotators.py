@@ -1,0 +1,108 @@
+"""The two pre-annotators, behind one interface. Proposing needs no torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from uctk.io.modelfile import ModelFile
+from uctk.io.names import match_classes
+from uctk.predict import Model
+from uctk.preprocess import Placement
+from uctk.records import Array, Bytes, Geometry
+from uctk.runtime.choose import choose
+from uctk.runtime.plan import CORE_OUTPUTS, DETECTOR_OUTPUTS, Plan
+from uctk.settings import RuntimeSettings
+from uctk.shapes import Shape, area, parts_of
+
+_SMALLEST_PART = 4  # pixels of the model's grid
+_LOWEST_SCORE, _SUPPRESSION_IOU, _MOST_BOXES = 0.001, 0.5, 100
+
+
+class Annotator(ABC):
+    workers = 1
+    """Threads that may call it at once."""
+
+    @abstractmethod
+    def __call__(self, pixels: Bytes, geometry: Geometry) -> tuple[list[Shape], Array]:
+        """Shapes with their predicted quality, and a vector that describes the image."""
+
+
+class Segmenter(Annotator):
+    """Classes are often grades of one thing, so it finds each object first and then picks its class."""
+
+    def __init__(self, file: ModelFile, classes: Sequence[str], runtime: RuntimeSettings) -> None:
+        self._classes = classes
+        self._model = Model(file, runtime, concurrent=True, outputs=(*CORE_OUTPUTS, "features"))
+        self.workers = self._model.workers
+
+    def __call__(self, pixels: Bytes, geometry: Geometry) -> tuple[list[Shape], Array]:
+        place = self._model.place(geometry)
+        pooled = self._model.infer(place.image_to_grid(pixels, self._model.spec.channels), place).pooled
+        on_grid = 1 - pooled.probabilities[0]
+        anything, shapes = place.to_frame(on_grid), []
+        for part, window in parts_of(anything > 0.5):
+            if part.sum() * on_grid.size < _SMALLEST_PART * area(place.box):
+                continue
+            whole = np.zeros(geometry.shape, np.uint8)
+            whole[window] = part
+            shares = pooled.probabilities[1:, place.labels_to_grid(whole) > 0].sum(1)
+            # Its soft Dice within half its size all round, times the chance that its class is right.
+            around = tuple(
+                slice(max(s.start - side // 2, 0), s.stop + side // 2)
+                for s, side in zip(window, part.shape, strict=True)
+            )
+            dice = 2 * anything[window][part].sum() / (anything[around].sum() + part.sum())
+            score = round(float(dice * shares.max() / max(shares.sum(), 1e-9)), 4)
+            shapes.append(
+                Shape.of_mask(self._classes[shares.argmax()], part, window[1].start, window[0].start, score)
+            )
+        assert pooled.features is not None
+        return shapes, pooled.features
+
+
+class Detector(Annotator):
+    """YOLO's export. Its confidence is trained to match the IoU of its box."""
+
+    def __init__(self, file: ModelFile, classes: Sequence[str], runtime: RuntimeSettings) -> None:
+        self._classes, self._spec = classes, file.spec
+        self._lane = choose(Plan(file, 1, outputs=DETECTOR_OUTPUTS), runtime)[0].lanes[0]
+
+    def __call__(self, pixels: Bytes, geometry: Geometry) -> tuple[list[Shape], Array]:
+        place = Placement.of(geometry, self._spec.size, self._spec.spacing)
+        found = self._lane(place.image_to_grid(pixels, self._spec.channels)[None])
+        chances, (centres, sides) = (
+            found["probabilities"][0],
+            found["boxes"][0].T.reshape(-1, 2, 2).swapaxes(0, 1),
+        )
+        origin, scale = (
+            np.array(place.box[:2]),
+            np.subtract(place.box[2:], place.box[:2]) / self._spec.size[::-1],
+        )
+        low, high = (
+            np.rint(origin + scale * (centres + sign * sides / 2)).clip(0, geometry.shape[::-1])
+            for sign in (-1, 1)
+        )
+        scores = chances.max(0) * (high > low).all(1)
+        kept = cv2.dnn.NMSBoxes(
+            np.hstack([low, high - low]).tolist(), scores.tolist(), _LOWEST_SCORE, _SUPPRESSION_IOU
+        )
+        shapes = [
+            Shape.of_box(
+                self._classes[chances[:, i].argmax()], (*low[i], *high[i]), round(float(scores[i]), 4)
+            )
+            for i in kept[:_MOST_BOXES]
+        ]
+        return shapes, found["features"][0]
+
+
+def open_annotator(
+    path: Path, classes: Sequence[str], runtime: RuntimeSettings = RuntimeSettings()
+) -> Annotator:
+    """Where the model and the project have one class each, its name does not matter."""
+    file = ModelFile.read(path)
+    own = file.spec.classes
+    names = classes if len(own) == len(classes) == 1 else list(match_classes(own, classes, path).values())
+    return (Detector if file.is_detector else Segmenter)(file, names, runtime)

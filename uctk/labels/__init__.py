@@ -1,0 +1,1 @@
+"""The annotation formats of labelling tools. Each format's module has `read`, `write` and `IMAGES`."""

@@ -1,0 +1,38 @@
+"""Frames as plain image files, which is all that labelling tools open."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from uctk.io.files import atomic, write_image
+from uctk.io.image import open_image
+from uctk.io.scans import split_name
+from uctk.records import Bytes, Item
+
+
+class Stills:
+    def __init__(self, folder: Path, inputs: Iterable[str]) -> None:
+        self.folder = folder
+        self._stems = Counter(split_name(name)[0].casefold() for name in inputs)
+
+    def _is_plain(self, item: Item) -> bool:
+        """Whether every tool sees the pixels that uctk does, and can name a file of labels after it."""
+        if (
+            item.path.suffix.lower() not in (".png", ".jpg", ".jpeg")
+            or self._stems[split_name(item.name)[0].casefold()] > 1
+        ):
+            return False
+        with open_image(item.path) as picture:
+            deep = any(";16" in str(tile.args) for tile in picture.tile)  # type: ignore[attr-defined]
+            return picture.mode in ("L", "RGB") and not deep and not picture.getexif()
+
+    def save(self, item: Item, frame: int | None, pixels: Bytes) -> str:
+        """Gives the file's name. Only pixels come out of DICOM, never a tag."""
+        if frame is None and self._is_plain(item):
+            with atomic(self.folder / item.name) as partial:
+                shutil.copyfile(item.path, partial)
+            return item.name
+        name = f"{item.name}.png" if frame is None else f"{item.name}_{frame:06d}.png"
+        write_image(self.folder / name, pixels)
+        return name

@@ -1,0 +1,124 @@
+"""YOLOv8 in uctk's training loop. It is the only module that imports Ultralytics, which is AGPL."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from uctk.errors import UctkError, require
+from uctk.export.proof import TOLERANCE, check_structure
+from uctk.export.trace import to_onnx
+from uctk.io.files import CURVES, STATE_FOLDER, write_bytes
+from uctk.io.modelfile import ModelFile
+from uctk.nn.checkpoint import member_path, read_tensors
+from uctk.nn.graph import features
+from uctk.parallel import Progress
+from uctk.report.figures import training_curves
+from uctk.runtime import openvino
+from uctk.runtime.plan import DETECTOR_OUTPUTS, Plan
+from uctk.settings import InputSettings, RetrainSettings
+from uctk.shapes import parts_of
+from uctk.spec import Member, Spec
+from uctk.train.data import load_dataset
+from uctk.train.loop import Objective, Trainer
+from uctk.train.split import held_out
+
+_GAINS = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5)  # Ultralytics' defaults
+_STRIDE = 32
+
+
+def _targets(labels: Tensor) -> dict[str, Tensor]:
+    """A box around each part of each class. Taken after augmentation, it stays tight under rotation."""
+    rows, (height, width) = [], labels.shape[1:]
+    for index, plane in enumerate(labels.cpu().numpy()):
+        for label in np.flatnonzero(np.bincount(plane.ravel())[1:]).tolist():
+            for part, (y, x) in parts_of(plane == label + 1):
+                if min(part.shape) > 1:
+                    rows.append(
+                        (index, label, (x.start + x.stop) / 2, (y.start + y.stop) / 2, *part.shape[::-1])
+                    )
+    table = torch.tensor(rows, dtype=torch.float32).reshape(-1, 6)
+    return {
+        "batch_idx": table[:, 0],
+        "cls": table[:, 1],
+        "bboxes": table[:, 2:] / torch.tensor([width, height] * 2),
+    }
+
+
+@dataclass
+class _Detection(Objective):
+    settings: RetrainSettings
+
+    def __call__(self, network: Any, images: Tensor, labels: Tensor) -> Tensor:
+        pixels = (images / 255).contiguous(memory_format=torch.channels_last)
+        return network.loss({"img": pixels, **_targets(labels)})[0].sum() / len(images)
+
+    def measure(self, network: Any, images: Tensor, labels: Tensor) -> tuple[float, list[float]]:
+        return self(network, images, labels).item(), []
+
+
+class _Graph(nn.Module):
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each anchor's class probabilities and box (centre and size on the grid), and the features."""
+        found, raw = self.network(image.float() / 255)
+        return found[:, 4:], found[:, :4], features([image, *raw["feats"]], image.shape[0])
+
+
+@torch.no_grad()
+def _export(network: Any, spec: Spec, images: Tensor) -> ModelFile:
+    graph = _Graph(network.cpu().eval())
+    network.model[-1].dynamic = True  # Or its cache of anchors would fix the batch size.
+    expected = graph(images)[0].numpy()
+    model = ModelFile(to_onnx(graph, {"image": images}, {"image": {0: "images"}}, DETECTOR_OUTPUTS), spec)
+    check_structure(model)
+    lane = openvino.open_runtime(Plan(model, 1, len(images), DETECTOR_OUTPUTS)).lanes[0]
+    if not (error := np.abs(lane(images.numpy())["probabilities"] - expected).max()) <= TOLERANCE:
+        raise UctkError(f"The exported detector differs from PyTorch by {error:.2g} in probability.")
+    return model
+
+
+def train_detector(
+    data: Path,
+    output: Path,
+    settings: RetrainSettings,
+    *,
+    masks: Path,
+    inputs: InputSettings,
+    progress: Progress,
+) -> None:
+    """From random weights, as in the paper, or from those of `settings.init`."""
+    tasks = require("ultralytics.nn.tasks", "train,yolo", "The YOLO pre-annotator")
+    if any(side % _STRIDE for side in settings.size):
+        raise UctkError(f"YOLO needs a size that {_STRIDE} divides.")
+    dataset = load_dataset([data], [masks], settings, inputs, progress)
+    classes: Sequence[str] = dataset.classes
+    channels, name = dataset.frames.shape[1] - 1, f"yolov8{settings.yolo_scale}"
+    torch.manual_seed(settings.seed)
+    network = tasks.DetectionModel(f"{name}.yaml", channels, len(classes), verbose=False)
+    network.args = _GAINS
+    if settings.init:
+        network.load_state_dict(read_tensors(member_path(Path(settings.init), 0))[0])
+    held = held_out(dataset, np.arange(len(dataset.items)), settings)[dataset.owner]
+    state = output / STATE_FOLDER / "detector.pt"
+    history = Trainer(network, _Detection(settings), settings).fit(
+        dataset, held, settings.seed, state, progress
+    )
+    training_curves([history], output / CURVES)
+    weights = {key: value.cpu().contiguous() for key, value in network.state_dict().items()}
+    write_bytes(member_path(output, 0), safetensors.torch.save(weights))
+    member = Member("yolo", name, channels, len(classes), (0,) * channels, (1,) * channels)
+    spec = Spec(
+        members=(member,), classes=tuple(classes), channels=channels, size=dataset.frames.shape[2:], dropout=0
+    )
+    _export(network, spec, torch.tensor(dataset.frames[:2, :-1])).write(output / "model.onnx")
+    state.unlink()

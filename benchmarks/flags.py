@@ -34,7 +34,7 @@ def measured(model, folder, cache):
     path = cache and cache / f"{folder.name}.pickle"
     if path and path.exists():
         return pickle.loads(path.read_bytes())
-    found = measure(folder, model)[1:]
+    found = measure(folder, model)[2:]
     if path:
         path.write_bytes(pickle.dumps(found))
     return found

@@ -50,7 +50,7 @@ def main(folder: str) -> None:
     settings, timer = TrainSettings(device="cpu"), Timer()
     data = load_dataset([folder], (), settings, InputSettings(unpaired="skip"), silent)
     spec, batches = run.describe(data, settings), Batches(data, np.arange(IMAGES), settings, 0)
-    trainer = Trainer(run.new_network(spec, "none"), run.objective(spec, settings), settings)
+    trainer = Trainer(run.new_network(spec, "none"), run.objective(spec, settings, data), settings)
     ways = {
         "plain": plain_loop(torch.tensor(data.frames[:IMAGES]), settings),
         "uctk": lambda: trainer.epoch(batches, 0, silent),

@@ -19,7 +19,7 @@ class Worker:
 
     def __init__(self, job: Any, threads: int | None) -> None:
         self._job: Job = require("ray", "ray", "--ray").get(job[0])
-        self._model = Model(self._job.file, self._job.runtime, concurrent=True, threads=threads)
+        self._model = self._job.model(True, threads)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
         outcomes: list[object] = []

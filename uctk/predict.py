@@ -5,13 +5,14 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from uctk import ood
+from uctk.adaptive import decide, is_settled
 from uctk.errors import InputError, UctkError
 from uctk.io.files import PathLike
 from uctk.io.modelfile import ModelFile
@@ -25,7 +26,7 @@ from uctk.runtime.choose import choose
 from uctk.runtime.plan import CORE_OUTPUTS, Plan
 from uctk.segments import segments_2d
 from uctk.settings import Backend, Device, ReviewSettings, RuntimeSettings
-from uctk.spec import Calibration
+from uctk.spec import Calibration, Shortcut
 from uctk.uncertainty import Evidence, entropy, temper
 
 log = logging.getLogger(__name__)
@@ -42,22 +43,30 @@ class Model:
         concurrent: bool = False,
         threads: int | None = None,
         outputs: tuple[str, ...] | None = None,
+        review: ReviewSettings = ReviewSettings(),
+        shortcut: Shortcut | None = None,
     ) -> None:
+        """With `shortcut`, which `adaptive.decide` gives, an image gets all passes only if it needs them."""
         if file.is_detector:
             raise UctkError("This model finds boxes, not masks. Only `uctk annotate propose` runs it.")
         self.file, self.spec, self.settings = file, file.spec, settings
         self.passes = settings.passes or self.spec.passes
         if self.passes > 1 and not self.spec.dropout_width:
             raise UctkError("This model has no dropout, so more passes would all be the same.")
-        self.calibration = self._valid_calibration()
+        self.shortcut = shortcut
+        self.calibration = self._valid_calibration(
+            self.spec.adaptive_calibration if shortcut else self.spec.calibration
+        )
+        self._rule = Rule(review, self.calibration)
         reference = self.calibration and self.calibration.ood
         self._detector = ood.Detector.stored(reference) if reference else None
         outputs = outputs or CORE_OUTPUTS + ((ood.GRAPH_OUTPUT[reference.method],) if reference else ())
-        self.plan = Plan(file, self.passes, outputs=outputs, concurrent=concurrent, threads=threads)
+        limits = [self._rule.entropy_limit(name) for name in self.spec.classes]
+        settled = partial(is_settled, shortcut, limits) if shortcut else None
+        self.plan = Plan(file, self.passes, 1, outputs, concurrent, threads, settled=settled)
         self._batcher: Batcher | None = None
 
-    def _valid_calibration(self) -> Calibration | None:
-        fit = self.spec.calibration
+    def _valid_calibration(self, fit: Calibration | None) -> Calibration | None:
         if fit and fit.graph_hash != self.file.graph_hash:
             log.warning("The calibration is dropped: it was made for other weights or another precision.")
         elif fit and fit.passes != self.passes:
@@ -116,13 +125,14 @@ class Model:
 
     def assess(self, evidence: Evidence, ood_scores: Sequence[float | None]) -> list[Scores]:
         """Each class's scores, for one frame or for all slices of a volume."""
-        rule, found = Rule(ReviewSettings(), self.calibration), evidence.scores(self.spec.classes)
+        found, went_on = evidence.scores(self.spec.classes), evidence.overlap.shape[1] > 1
         known = [score for score in ood_scores if score is not None]
         for scores in found:
             scores.ood_score = float(np.mean(known)) if known else None
             if self.calibration and scores.coverage and scores.name in self.calibration.quality:
                 predict_dice(scores, self.calibration.quality[scores.name])
-            rule.apply(scores)
+            scores.passes = self.spec.views * (self.passes if went_on else 1)
+            self._rule.apply(scores)
         return found
 
 
@@ -222,8 +232,10 @@ def load(
     backend: Backend = "auto",
     device: Device = "auto",
     batch_size: int | None = None,
+    adaptive: bool = False,
 ) -> Model:
     """Load a model file, or the bundled model, ready to predict."""
-    model = Model(ModelFile.read(path), RuntimeSettings(passes, backend, device, batch_size))
+    file, settings = ModelFile.read(path), RuntimeSettings(passes, backend, device, batch_size, adaptive)
+    model = Model(file, settings, shortcut=decide(file, settings))
     model.start()
     return model

@@ -97,6 +97,8 @@ class Scores:
     predicted_dice_low: float | None = None
     predicted_dice_high: float | None = None
     ood_score: float | None = None
+    passes: int | None = None
+    """Those that were run, flips and members included."""
     status: Status = "review"
     reason: str = ""
 

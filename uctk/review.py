@@ -62,6 +62,10 @@ class Rule:
     def _limit(self) -> float:
         return DEFAULT_REVIEW_ENTROPY if self.settings.review_above is None else self.settings.review_above
 
+    def entropy_limit(self, name: str) -> float:
+        fit = self._certified(name)
+        return self._limit if fit is None or fit.threshold is None else fit.threshold
+
     def _doubt(self, scores: Scores, entropy: float) -> str:
         if (fit := self._certified(scores.name)) and fit.threshold is not None:
             if fit.accept_on == "predicted_dice":

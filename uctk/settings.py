@@ -65,6 +65,9 @@ class RuntimeSettings(Settings, frozen=True):
         Annotated[int, Meta(ge=1, le=256)] | None,
         "Images per call of the model. Default: 1 on a CPU, 8 on a GPU.",
     ] = None
+    adaptive: Annotated[bool, "One pass for each image, and all only where they could change its status."] = (
+        False
+    )
 
 
 class ReviewSettings(Settings, frozen=True):
@@ -135,7 +138,9 @@ class ExportSettings(Settings, frozen=True):
     flips: Annotated[bool, "Add passes on the image mirrored left to right."] = False
     seed: Annotated[Seed, "Seed of the dropout masks."] = 0
     precision: Annotated[Precision, "int8 needs --images."] = "fp32"
-    images: Annotated[str | None, "Typical images, to calibrate int8 and check a precision."] = None
+    images: Annotated[
+        str | None, "Typical images: they calibrate int8, and check precisions and --adaptive."
+    ] = None
 
 
 class FitSettings(Settings, frozen=True):

@@ -77,6 +77,16 @@ class Calibration(Record, frozen=True):
     ood: OodReference | None
 
 
+class Shortcut(Record, frozen=True):
+    """How one pass without dropout compares with `passes` of them, on typical images."""
+
+    passes: int
+    low: float
+    high: float
+    """Bounds on the segment entropy of all passes, as multiples of that of the one."""
+    mask_dice: float
+
+
 class Spec(Record, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     members: tuple[Member, ...]
@@ -97,6 +107,9 @@ class Spec(Record, frozen=True, kw_only=True):
     seed: int = 0
     precision: Precision = "fp32"
     calibration: Calibration | None = None
+    shortcut: Shortcut | None = None
+    adaptive_calibration: Calibration | None = None
+    """The fit for runs that take the short cut."""
     provenance: dict[str, Any] = {}
 
     @property

@@ -63,7 +63,7 @@ def _split(
             members.setdefault(group, []).append(image.name)
     if (left_out := len(images) - sum(map(len, members.values()))) > 0:
         log.warning(
-            "%d image(s) share a patient or a scan with the test set, and are not trained on.", left_out
+            "%d image(s) share a patient or scan with the test set, and are not trained on.", left_out
         )
     earlier = {
         name.removeprefix("./"): side
@@ -78,9 +78,7 @@ def _split(
         wanted -= held * len(names)
         sides |= dict.fromkeys(names, "val" if held else "train")
     if len(set(sides.values())) < 2:
-        raise UctkError(
-            f"{len(members)} independent image(s) are reviewed, too few to train and validate on."
-        )
+        raise UctkError(f"{len(members)} independent image(s) are reviewed, too few to train on.")
     return dict(sorted(sides.items()))
 
 

@@ -52,7 +52,10 @@ def _variants(model: ModelFile, settings: BenchSettings) -> dict[str, ModelFile]
     from uctk.export.trace import trace
     from uctk.runtime.torch import restore_graph
 
-    graph, spec = restore_graph(model), replace(model.spec, precision="fp32", calibration=None)
+    graph, spec = (
+        restore_graph(model),
+        replace(model.spec, precision="fp32", calibration=None, adaptive_calibration=None),
+    )
     exact = variants.get("fp32") or ModelFile(trace(graph, spec), spec)
     images = (
         sample_images(settings.images, spec)[:_PROBES]
@@ -148,22 +151,24 @@ def _folder_entries(
             )
         )
 
-    def score(path: Path, _: int) -> None:
+    def score(path: Path, adaptive: bool, _: int) -> None:
         score_folder(
-            folder, scratch / str(next(counter)), path, runtime=RuntimeSettings(plan.passes, device=device)
+            folder,
+            scratch / str(next(counter)),
+            path,
+            runtime=RuntimeSettings(plan.passes, device=device, adaptive=adaptive),
         )
 
     for precision, model in variants.items():
         if device == "cpu" or precision == "fp16" or len(variants) == 1:
             model.write(scratch / f"{precision}.onnx")
-            entries.append(
-                Entry(
-                    f"uctk score {precision}",
-                    partial(score, scratch / f"{precision}.onnx"),
-                    len(items),
-                    plan.passes,
+            for adaptive in (False, True) if device == "cpu" and plan.passes > 1 else (False,):
+                name = f"uctk score {precision}" + " --adaptive" * adaptive
+                entries.append(
+                    Entry(
+                        name, partial(score, scratch / f"{precision}.onnx", adaptive), len(items), plan.passes
+                    )
                 )
-            )
     return entries
 
 

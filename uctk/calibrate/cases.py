@@ -10,6 +10,7 @@ from operator import add
 import numpy as np
 
 from uctk import ood
+from uctk.adaptive import glance
 from uctk.errors import InputError, NoImageError, UctkError, some
 from uctk.io.masks import Labelling
 from uctk.metrics.overlap import Confusion
@@ -36,6 +37,8 @@ class Case:
     """For each OOD method, a row for each frame."""
     pixels: Array
     """(K + 1, n): a sample of the probabilities, and their true labels."""
+    borderline: bool = False
+    """More passes might make one of its masks come or go."""
 
 
 @dataclass
@@ -44,6 +47,7 @@ class _Frame:
     counts: Array
     descriptors: dict[str, Array]
     pixels: Array
+    borderline: bool
 
 
 def collect(
@@ -67,7 +71,11 @@ def collect(
             [pooled.probabilities.reshape(len(classes) + 1, -1)[:, sample], labels], dtype=np.float32
         )
         return _Frame(
-            found.evidence, np.array(counts), {m: ood.descriptor(m, pooled) for m in ood.GRAPH_OUTPUT}, pixels
+            found.evidence,
+            np.array(counts),
+            {m: ood.descriptor(m, pooled) for m in ood.GRAPH_OUTPUT},
+            pixels,
+            glance(pooled.probabilities) is None,
         )
 
     def case(index: int, frames: list[_Frame], all_frames: int) -> Case:
@@ -82,6 +90,7 @@ def collect(
                 for method in ood.GRAPH_OUTPUT
             },
             np.hstack([frame.pixels[:, i % step :: step] for i, frame in enumerate(frames)]),
+            frames[0].borderline,
         )
 
     cases, failures = [], []

@@ -44,6 +44,8 @@ class Findings:
     nll: tuple[float, float]
     """Held out, before and after the temperature."""
     classes: dict[str, ClassFindings]
+    adaptive: "Findings | None" = None
+    """The same for runs that take the short cut."""
 
 
 def fit_ood(
@@ -139,8 +141,10 @@ def fit_class(
     return ClassFindings(table, fit, certificate, others)
 
 
-def fit_all(model: Model, cases: Sequence[Case], groups: Array, settings: CalibrateSettings) -> Findings:
-    """`groups` has a number for each case."""
+def fit_all(
+    model: Model, cases: Sequence[Case], groups: Array, settings: CalibrateSettings, on_entropy: bool = False
+) -> Findings:
+    """`groups` has a number for each case. With `on_entropy` the threshold is always on segment entropy."""
     distinct = np.random.default_rng(0).permutation(np.unique(groups))
     if len(distinct) < FEWEST_GROUPS:
         raise UctkError(
@@ -148,7 +152,9 @@ def fit_all(model: Model, cases: Sequence[Case], groups: Array, settings: Calibr
             f"{guarantee.fewest_cases(settings.risk)} to "
             f"certify a threshold. With patients and near-duplicates joined, there are {len(distinct)}."
         )
-    fitting = np.isin(groups, distinct[::2] if len(distinct) >= GROUPS_TO_SPLIT else distinct)
+    fitting = np.isin(
+        groups, distinct[::2] if len(distinct) >= GROUPS_TO_SPLIT and not on_entropy else distinct
+    )
     reference, strange = score_strangeness(cases, groups, fitting, settings)
     classes = {}
     for label, name in enumerate(model.spec.classes):

@@ -162,6 +162,8 @@ def calibrate(**arguments: Any) -> None:
     for name, found in findings.classes.items():
         _say_class(name, found, arguments["settings"])
         say(f"  {Rule(ReviewSettings(), fit).describe(name)}")
+        if findings.adaptive:
+            say(f"  With --adaptive, {Rule(ReviewSettings(), findings.adaptive.calibration).describe(name)}")
     say(f"Wrote {arguments['output']}")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from uctk.adaptive import measure_shortcut
 from uctk.errors import UctkError
 from uctk.export import proof
 from uctk.export.quantise import quantise
@@ -60,7 +61,7 @@ def export_model(
         raise UctkError("int8 needs typical images to calibrate on. Give their folder with --images.")
     spec, networks = assemble([c for path in paths for c in checkpoint.read(path)], settings)
     images = probe_images(_SIMULATED if settings.precision == "fp16" else 1, spec.channels, spec.size)
-    if settings.images and settings.precision != "fp32":
+    if settings.images:
         images = sample_images(settings.images, spec)
     elif settings.precision == "fp16":
         log.info("fp16 is checked on simulated images. Give --images to check it on your own.")
@@ -74,6 +75,7 @@ def export_model(
         model = convert(exact, graph, settings.precision, images[:used])
         proof.check_structure(model)
         checks["against_fp32"] = proof.check_precision(model, exact, images[used:])
-    model.spec = replace(model.spec, provenance=spec.provenance | checks)
+    shortcut = measure_shortcut(model, spec.passes, images) if settings.images and spec.passes > 1 else None
+    model.spec = replace(model.spec, shortcut=shortcut, provenance=spec.provenance | checks)
     model.write(Path(output))
     return Exported(Path(output), model.spec)

@@ -1,6 +1,8 @@
 """A seeded sample of a folder's frames, on a model's grid."""
 
 import itertools
+import os
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,14 +11,14 @@ from uctk.io.discover import discover
 from uctk.io.files import PathLike
 from uctk.io.scans import open_scan
 from uctk.preprocess import Placement
-from uctk.records import Bytes
+from uctk.records import Bytes, Item
 from uctk.settings import InputSettings
 
 _FRAMES_READ = 100
 
 
 def sample_frames(
-    folder: PathLike,
+    source: PathLike | Sequence[Item],
     count: int,
     channels: int,
     size: tuple[int, int],
@@ -24,7 +26,12 @@ def sample_frames(
     seed: int = 0,
 ) -> Bytes:
     """Up to `count` graph inputs, spread over as many files as there are."""
-    items, rng = discover(folder, InputSettings(), channels=channels).items, np.random.default_rng(seed)
+    items = (
+        discover(source, InputSettings(), channels=channels).items
+        if isinstance(source, str | os.PathLike)
+        else source
+    )
+    rng = np.random.default_rng(seed)
     each, found, cause = -(-count // len(items)), [], ""
     for index in rng.permutation(len(items)):
         try:
@@ -40,5 +47,5 @@ def sample_frames(
         if len(found) >= count:
             break
     if not found:
-        raise UctkError(f"{folder} has no usable image ({cause}).")
+        raise UctkError(f"{items[0].root} has no usable image ({cause}).")
     return np.stack(found[:count])

@@ -23,12 +23,13 @@ def _shape(name: str, entry: dict[str, Any]) -> Shape:
     if isinstance(outline, dict):
         height, width = outline["size"]
         check_size(height, width)
-        listed = isinstance(outline["counts"], list)
-        columns = (
-            from_runs(outline["counts"], (width, height))
-            if listed
-            else coco_mask.decode(outline).T.view(bool)
-        )
+        if isinstance(outline["counts"], list):
+            columns = from_runs(outline["counts"], (width, height))
+        else:
+            columns = coco_mask.decode(outline).T.view(bool)
+            # pycocotools leaves the pixels after the last run unset.
+            if coco_mask.encode(columns.T.view(np.uint8))["counts"].decode() != outline["counts"]:
+                raise InputError(f"a mask's runs do not fit its size of {width}x{height}")
         used = np.flatnonzero(columns.any(1))
         left, right = (used[0], used[-1] + 1) if len(used) else (0, 1)
         return Shape.of_mask(name, columns[left:right].T, left, 0, score)

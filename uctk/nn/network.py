@@ -148,6 +148,7 @@ class Network(nn.Module):
         gate = None
         if self.model.classification_head is not None:  # No pixel is surer than the image as a whole.
             gate = self.model.classification_head(maps[-1])[..., None, None]
+            gate = gate + outline.detach().amax((2, 3), keepdim=True)
             logits = torch.minimum(outline, gate)
         return Output(logits, list(encoded), decoded, outline, gate)
 

@@ -83,8 +83,8 @@ def _open(plan: Plan, settings: RuntimeSettings, backend: str, device: str) -> t
     return runtime, plan
 
 
-def choose(plan: Plan, settings: RuntimeSettings) -> tuple[Runtime, Plan]:
-    """The runtime, and the plan with its batch size. Only `auto` ever falls back, and it says so."""
+def candidates(settings: RuntimeSettings) -> list[tuple[str, str]]:
+    """Backends and their devices, in the order that they are tried."""
     devices = [settings.device] if settings.device != "auto" else ["cuda", "cpu"]
     if settings.device == "auto" and settings.backend != "tensorrt" and find_gpu() is None:
         devices = ["cpu"]
@@ -98,6 +98,12 @@ def choose(plan: Plan, settings: RuntimeSettings) -> tuple[Runtime, Plan]:
         raise UctkError("No GPU backend is installed. Run pip install '.[tensorrt]' or '.[gpu]'.")
     if not options:
         raise UctkError(f"The {settings.backend} backend does not run on {settings.device}.")
+    return options
+
+
+def choose(plan: Plan, settings: RuntimeSettings) -> tuple[Runtime, Plan]:
+    """The runtime, and the plan with its batch size. Only `auto` ever falls back, and it says so."""
+    options = candidates(settings)
     for backend, device in options[:-1]:
         try:
             return _open(plan, settings, backend, device)

@@ -1,5 +1,7 @@
 """OpenVINO on the CPU, the default backend."""
 
+import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +13,7 @@ from openvino import opset13 as ops
 
 from uctk.parallel import cores
 from uctk.records import Array, Bytes
-from uctk.runtime.plan import MOVES, Plan, Runtime
+from uctk.runtime.plan import CORE_OUTPUTS, MOVES, Lane, Plan, Runtime
 
 _MOST_STREAMS = 4  # Each holds its own activations.
 _NARROW = 32
@@ -75,12 +77,53 @@ def _unsign(graph: onnx.GraphProto) -> None:
                 idle.CopyFrom(onnx.helper.make_node("Identity", idle.input[:1], idle.output))
 
 
-def compile_graph(plan: Plan, streams: int) -> Any:
+def _encoded_maps(graph: onnx.GraphProto) -> list[str]:
+    """The encoder's tensors from which everything that differs between passes can be worked out."""
+    makers, shared, varying, found = (
+        {name: node for node in graph.node for name in node.output},
+        {"image"},
+        {"dropout"},
+        [],
+    )
+    for node in graph.node:
+        if node.op_type != "Shape" and varying.intersection(node.input):
+            varying.update(node.output)
+            found += [name for name in node.input if name in shared]
+        elif node.op_type != "Shape" and shared.intersection(node.input):
+            shared.update(node.output)
+
+    def source(name: str) -> str:
+        """The decoder's work on a skip is done again: the map before it is the smaller one to hand over."""
+        node = makers[name]
+        after = node.op_type in ("Reshape", "SpaceToDepth") or (
+            node.op_type == "Conv" and ".decoder." in node.input[1]
+        )
+        return source(node.input[0]) if after else name
+
+    return sorted(set(map(source, found)))
+
+
+def _start_from(model: Any, names: Sequence[str]) -> None:
+    """Make inner tensors inputs. What led to them is then dead."""
+    outputs = {
+        name: out for node in model.get_ordered_ops() for out in node.outputs() for name in out.get_names()
+    }
+    for name in names:
+        given = ops.parameter(outputs[name].get_shape(), outputs[name].get_element_type())
+        for reader in outputs[name].get_target_inputs():
+            reader.replace_source_output(given.output(0))
+        model.add_parameters([given])
+
+
+def compile_graph(plan: Plan, streams: int, gives: Sequence[str] = (), takes: Sequence[str] = ()) -> Any:
+    """`gives` and `takes` are inner tensors that become further outputs and inputs."""
     core = ov.Core()
     proto = plan.pruned()
     _unsign(proto.graph)
     model = core.read_model(proto.SerializeToString())
     model.reshape({name: list(shape) for name, shape in plan.shapes.items()})
+    model.add_outputs(list(gives))
+    _start_from(model, takes)
     for node in model.get_ordered_ops():
         kind = node.get_type_name()
         if kind in ("Add", "Multiply") and node.get_output_partial_shape(0).is_static:
@@ -102,11 +145,35 @@ def _run(plan: Plan, request: Any, images: Bytes) -> dict[str, Array]:
     return {name: values[: len(images)] for name, values in zip(plan.outputs, results, strict=True)}
 
 
+def _run_adaptively(plan: Plan, glance: Plan, first: Any, rest: Any, images: Bytes) -> dict[str, Array]:
+    """`rest` reads the encoder's maps where `first` left them."""
+    assert plan.settled is not None
+    first.infer(glance.feed(images), share_outputs=True)
+    results = {name: first.get_tensor(name).data[: len(images)].copy() for name in plan.outputs}
+    if plan.settled(results["probabilities"][0]):
+        # Members and flips alone do not stand for the spread of all passes.
+        return results | {"overlap": results["overlap"][..., :1, :1]}
+    maps = first.output_tensors[len(plan.outputs) :]
+    found = rest.infer([*plan.feed(images).values(), *maps]).values()
+    return results | dict(zip(CORE_OUTPUTS, found, strict=True))
+
+
+def _lanes(plan: Plan, streams: int) -> list[Lane]:
+    if plan.settled is None:
+        compiled = compile_graph(plan, streams)
+        return [partial(_run, plan, compiled.create_infer_request()) for _ in range(streams)]
+    glance, maps = dataclasses.replace(plan, passes=1, plain=True), _encoded_maps(plan.model.proto.graph)
+    first = compile_graph(glance, streams, gives=maps)
+    rest = compile_graph(dataclasses.replace(plan, outputs=CORE_OUTPUTS), streams, takes=maps)
+    return [
+        partial(_run_adaptively, plan, glance, first.create_infer_request(), rest.create_infer_request())
+        for _ in range(streams)
+    ]
+
+
 def open_runtime(plan: Plan) -> Runtime:
-    streams = min(plan.threads or cores(), _MOST_STREAMS) if plan.concurrent else 1
-    compiled = compile_graph(plan, streams)
-    lanes = [partial(_run, plan, compiled.create_infer_request()) for _ in range(streams)]
-    if streams > 1:
+    lanes = _lanes(plan, min(plan.threads or cores(), _MOST_STREAMS) if plan.concurrent else 1)
+    if len(lanes) > 1:
         # OpenVINO's bindings set themselves up in the first call, and deadlock if two threads make it.
         lanes[0](plan.blank()["image"])
-    return Runtime("openvino", "cpu", ov.__version__, list(lanes))
+    return Runtime("openvino", "cpu", ov.__version__, lanes)

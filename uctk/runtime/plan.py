@@ -37,12 +37,16 @@ class Plan:
     """Favour throughput over the latency of one image."""
     threads: int | None = None
     """CPU threads. None: one for each core."""
+    plain: bool = False
+    """Drop nothing."""
+    settled: Callable[[Array], bool] | None = None
+    """Given the probabilities of a plain pass, says whether it is enough. Only OpenVINO asks."""
 
     @cached_property
     def dropout(self) -> Array | None:
         spec = self.model.spec
         return (
-            dropout_masks(spec.dropout, spec.dropout_width, self.passes, spec.seed)
+            dropout_masks(0 if self.plain else spec.dropout, spec.dropout_width, self.passes, spec.seed)
             if spec.dropout_width
             else None
         )

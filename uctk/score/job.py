@@ -17,6 +17,7 @@ from uctk.settings import (
     ReviewSettings,
     RuntimeSettings,
 )
+from uctk.spec import Shortcut
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,17 @@ class Job:
     outputs: OutputSettings = OutputSettings()
     review: ReviewSettings = ReviewSettings()
     groups: GroupSettings = GroupSettings()
+    shortcut: Shortcut | None = None
+
+    def model(self, concurrent: bool, threads: int | None = None) -> Model:
+        return Model(
+            self.file,
+            self.runtime,
+            concurrent=concurrent,
+            threads=threads,
+            review=self.review,
+            shortcut=self.shortcut,
+        )
 
     def scorer(self, model: Model) -> Scorer:
         return Scorer(model, self.layout, self.inputs, self.outputs, self.labelled)

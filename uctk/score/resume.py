@@ -42,6 +42,8 @@ def check_same_job(job: Job, model: Model, root: Path, journal: Journal) -> None
         **msgspec.to_builtins(job.inputs),
         **msgspec.to_builtins(job.outputs),
         "passes": model.passes,
+        "adaptive": job.shortcut is not None,
+        "review_above": job.shortcut and job.review.review_above,  # It decides which images go on.
         "batch_size": None,
         "overwrite": None,
         "export_review": None,

@@ -1,5 +1,6 @@
 """A whole run: what is left to do, doing it, and summing up."""
 
+import dataclasses
 import platform
 import time
 from collections import Counter
@@ -24,6 +25,7 @@ from uctk.report.page import write_report
 from uctk.score import evaluation
 from uctk.score.job import Effort, Executor, Job, score_here
 from uctk.score.journal import FORMAT_VERSION, Journal, Result, open_journal
+from uctk.score.pilot import choose_shortcut
 from uctk.score.resume import check_same_job, pending_items
 from uctk.score.summaries import Decided, write_tables
 from uctk.settings import (
@@ -91,6 +93,7 @@ def _describe(job: Job, model: Model, rows: Decided, effort: Effort) -> dict[str
             "precision": spec.precision,
             "classes": spec.classes,
             "passes": model.passes * spec.views,
+            "shortcut": msgspec.to_builtins(model.shortcut),
             "calibrated": model.calibration is not None,
         },
         "settings": {key: value for part in parts for key, value in msgspec.to_builtins(part).items()},
@@ -105,7 +108,8 @@ def run_job(
     job: Job, listing: Listing, progress: Progress = silent, execute: Executor = score_here
 ) -> Summary:
     started, layout, items, effort = time.perf_counter(), job.layout, listing.items, Effort()
-    model = Model(job.file, job.runtime, concurrent=len(items) > 1 or format_of(items[0].name) != "image")
+    concurrent = len(items) > 1 or format_of(items[0].name) != "image"
+    model = job.model(concurrent)
     names = [item.name for item in items]
     patients = dict(zip(names, named_patients(names, job.groups) or (), strict=False))
     if job.outputs.dicom_seg:
@@ -115,6 +119,9 @@ def run_job(
         {item.root for item in items} | {(item.root / mask).parent for item in items for mask in item.masks}
     )
     with open_journal(layout) as journal:
+        if shortcut := choose_shortcut(job, items):
+            job = dataclasses.replace(job, shortcut=shortcut)
+            model = job.model(concurrent)
         check_same_job(job, model, items[0].root, journal)
         layout.clear_scratch()
         pending = pending_items(items, job, journal)

@@ -18,8 +18,8 @@ from uctk.settings import ReviewSettings
 _SHOWN = 5
 _SCORES = (
     "rank", "path", "frame", "class", "status", "reason", "segment_entropy", "image_entropy",
-    "mutual_information", "soft_dice", "pairwise_dice", "area_px", "area_mm2", "volume_mm3",
-    "mask", "entropy",
+    "mutual_information", "soft_dice", "pairwise_dice", "passes", "area_px", "area_mm2",
+    "volume_mm3", "mask", "entropy",
 )  # fmt: skip
 _CALIBRATED = ("predicted_dice", "predicted_dice_low", "predicted_dice_high", "ood_score")
 _LABELLED = ("dice", "iou", "precision", "recall", "hd95_px", "hd95_mm", "true_px")

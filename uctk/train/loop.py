@@ -79,6 +79,8 @@ class Supervised(Objective):
 
     settings: TrainSettings
     classes: int
+    share_shown: float
+    """Of the frames, those that show anything."""
     teachers: Sequence[Network] = ()
     teacher_size: tuple[int, int] | None = None
 
@@ -93,9 +95,8 @@ class Supervised(Objective):
         output = network(images, keep)
         if output.gate is None:
             return segmentation_loss(output.logits, target, self.settings.loss)
-        return gated_loss(
-            output.outline, output.gate, target, labels.flatten(1).any(1).bool(), self.settings.loss
-        )
+        shown = labels.flatten(1).any(1).bool()
+        return gated_loss(output.outline, output.gate, target, shown, self.share_shown, self.settings.loss)
 
 
 def _merit(epoch: Epoch) -> tuple[float, float]:

@@ -36,7 +36,10 @@ def segmentation_loss(logits: Tensor, target: Tensor, kind: str) -> Tensor:
     return torch.stack(terms).sum()
 
 
-def gated_loss(outline: Tensor, gate: Tensor, target: Tensor, shown: Tensor, kind: str) -> Tensor:
+def gated_loss(
+    outline: Tensor, gate: Tensor, target: Tensor, shown: Tensor, share_shown: float, kind: str
+) -> Tensor:
     """Only the gate learns from images that show nothing. They would make outlines shrink in doubt."""
-    loss = _GATE_WEIGHT * binary_cross_entropy_with_logits(gate.float().flatten(), shown.float())
+    balance = torch.where(shown, 0.5 / share_shown, 0.5 / (1 - share_shown))
+    loss = _GATE_WEIGHT * binary_cross_entropy_with_logits(gate.float().flatten(), shown.float(), balance)
     return loss + segmentation_loss(outline[shown], target[shown], kind) if shown.any() else loss

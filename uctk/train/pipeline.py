@@ -163,7 +163,7 @@ def train_model(
     run, name = _prepare(output, data, settings)
     dataset = load_dataset(_several(data), _several(masks), settings, inputs, progress)
     spec = runs.describe(dataset, settings)
-    starts = [runs.first_start(spec, settings, member) for member in range(settings.members)]
+    starts = [runs.first_start(spec, settings, dataset, member) for member in range(settings.members)]
     return _Stage(run, name, dataset, spec, starts, settings, inputs, groups, progress).conduct()
 
 

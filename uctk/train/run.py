@@ -1,5 +1,6 @@
 """A training run's folder: its settings, split and checkpoints."""
 
+import dataclasses
 import hashlib
 import json
 import logging
@@ -118,17 +119,18 @@ def _load_encoder(encoder: Any, path: Path) -> None:
         raise UctkError(f"{path} does not fit this encoder at {key}: {first_line(error)}") from error
 
 
-def objective(spec: Spec, settings: TrainSettings) -> Supervised:
+def objective(spec: Spec, settings: TrainSettings, data: Dataset) -> Supervised:
+    own = Supervised(settings, len(spec.classes) + 1, float(data.present.any(1).mean()))
     if not settings.teacher:
-        return Supervised(settings, len(spec.classes) + 1)
+        return own
     taught, teachers = checkpoint.load_trained(Path(settings.teacher))
     if (len(taught.classes), taught.channels) != (len(spec.classes), spec.channels):
         raise UctkError("The teacher has another number of classes or channels than the data.")
     teachers = [teacher.to(pick_device(settings.device)) for teacher in teachers]
-    return Supervised(settings, len(spec.classes) + 1, teachers, taught.size)
+    return dataclasses.replace(own, teachers=teachers, teacher_size=taught.size)
 
 
-def first_start(spec: Spec, settings: TrainSettings, member: int) -> Start:
+def first_start(spec: Spec, settings: TrainSettings, data: Dataset, member: int) -> Start:
     def begin(resuming: bool) -> tuple[Network, Objective]:
         network = new_network(spec, "none" if resuming or settings.init else settings.encoder_weights)
         if settings.init and not resuming:
@@ -139,7 +141,7 @@ def first_start(spec: Spec, settings: TrainSettings, member: int) -> Start:
                 raise UctkError(
                     f"{settings.init} is another network than this one: {first_line(error)}"
                 ) from error
-        return network, objective(spec, settings)
+        return network, objective(spec, settings, data)
 
     return begin
 

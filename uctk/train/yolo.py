@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torchvision.ops import box_convert, box_iou
 
 from uctk.errors import UctkError, require
 from uctk.export.proof import TOLERANCE, check_structure
@@ -60,7 +61,17 @@ class _Detection(Objective):
         return network.loss({"img": pixels, **_targets(labels)})[0].sum() / len(images)
 
     def measure(self, network: Any, images: Tensor, labels: Tensor) -> tuple[float, list[float]]:
-        return self(network, images, labels).item(), []
+        """The Dice of each image's surest box with a true one, halved if its class is wrong.
+
+        YOLO's loss cannot pick the best epoch: it is lowest for a network that finds nothing.
+        """
+        found, targets, dice = network(images / 255)[0].float().cpu(), _targets(labels), []
+        true = box_convert(targets["bboxes"], "cxcywh", "xyxy") * torch.tensor(labels.shape[:0:-1] * 2)
+        for index in targets["batch_idx"].unique().int().tolist():
+            surest, own = found[index, :, found[index, 4:].amax(0).argmax()], targets["batch_idx"] == index
+            iou = box_iou(box_convert(surest[None, :4], "cxcywh", "xyxy"), true[own])[0]
+            dice.append(float((iou / (1 + iou) * (1 + (targets["cls"][own] == surest[4:].argmax()))).max()))
+        return self(network, images, labels).item(), dice
 
 
 class _Graph(nn.Module):

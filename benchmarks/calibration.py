@@ -23,7 +23,7 @@ def settings(options, **changes):
         if options.reduced
         else {"size": (224,), "epochs": 100}
     )
-    return TrainSettings(**own | {"augment": ("basic",), "buffer_size": 0, "dropout": 0} | changes)
+    return TrainSettings(**own | {"flips": False, "buffer_size": 0, "dropout": 0} | changes)
 
 
 def line(name, folder):

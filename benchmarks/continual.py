@@ -41,7 +41,7 @@ class Sequence:
         own = {"learning_rate": 5e-5}
         if self.options.reduced:
             own = {"learning_rate": 5e-4, "epochs": 8, "passes": 4}
-        return AdaptSettings(**own | {"augment": ("basic",)} | changes)
+        return AdaptSettings(**own | {"flips": False} | changes)
 
     def source(self, exemplars):
         """The first task with another buffer. Nothing is trained again."""

@@ -77,7 +77,7 @@ def lesions(options):
 def paper_1(options, **changes):
     """The settings of the UCBound-Net paper's first task."""
     own = REDUCED | {"epochs": 15} if options.reduced else {"learning_rate": 1e-4}
-    return TrainSettings(**own | {"augment": ("basic",), "exemplars": "entropy"} | changes)
+    return TrainSettings(**own | {"flips": False, "exemplars": "entropy"} | changes)
 
 
 def busi(options, name="busi", **changes):

@@ -34,7 +34,7 @@ RUNS = {
 def training(options, data, annotator):
     if not options.reduced:
         return {"epochs": 80, "size": (640,) if annotator == "yolo" else (256,)}
-    own = {"size": (160,), "epochs": 8} if data == "tn5000" else {"size": (128,), "epochs": 12}
+    own = {"size": (160,), "epochs": 6} if data == "tn5000" else {"size": (128,), "epochs": 10}
     if annotator == "yolo":
         return own | {"learning_rate": 2e-3}
     return ex.REDUCED | {"encoder": "tu-convnext_atto", "encoder_rate": 0.3, "dropout": 0.1} | own

@@ -1,8 +1,9 @@
-"""Training speed beside a plain PyTorch loop, augmentation speed, and the duplicate search.
+"""Training and UCBound steps beside plain PyTorch, augmentation speed, and the duplicate search.
 
 python benchmarks/training.py DATA
 """
 
+import copy
 import itertools
 import sys
 
@@ -16,11 +17,13 @@ import torch
 
 from uctk.augment import augment
 from uctk.duplicates import similar_pairs
+from uctk.nn.graph import rewritten
 from uctk.parallel import Timer, ordered_map, silent
-from uctk.settings import InputSettings, TrainSettings
+from uctk.settings import AdaptSettings, InputSettings, TrainSettings
 from uctk.train import run
 from uctk.train.data import Batches, load_dataset
 from uctk.train.loop import Trainer
+from uctk.train.ucbound import Continual
 
 IMAGES, ROUNDS = 48, 3
 
@@ -46,6 +49,35 @@ def plain_loop(frames: torch.Tensor, settings: TrainSettings):
     return epoch
 
 
+class WholePasses(torch.nn.Module):
+    """The same passes, each through all of the plain smp network."""
+
+    def __init__(self, network):
+        super().__init__()
+        self.network, self.random_masks = network, network.random_masks
+
+    def forward(self, images, keep):
+        return self.network(images.repeat(len(keep), 1, 1, 1), keep.flatten(0, 1)[None])
+
+
+def continual_step(data, spec) -> None:
+    """Two new images and one exemplar: a full batch of whole passes does not fit in memory."""
+    settings, timer = AdaptSettings(method="ucbound", replay_batch=1, device="cpu"), Timer()
+    network, frames = run.new_network(spec, "none"), np.array(data.frames[:3])
+    plain = [WholePasses(copy.deepcopy(network).to(memory_format=torch.channels_last)) for _ in range(2)]
+    pairs = {"whole passes": (plain[0], plain[1].eval()), "shared encoder": (network, rewritten(network))}
+    trainers = {
+        name: Trainer(student, Continual(settings, 2, spec.dropout, teacher, frames[2:]), settings)
+        for name, (student, teacher) in pairs.items()
+    }
+    for turn, (name, trainer) in itertools.product(range(1 + ROUNDS), trainers.items()):
+        trainer.network.train()
+        with timer(name if turn else "warm-up"):
+            trainer.step(frames[:2], 0.5)
+    for name in trainers:
+        print(f"UCBound step, {name}: {timer.seconds[name] / ROUNDS:.2f} s")
+
+
 def main(folder: str) -> None:
     settings, timer = TrainSettings(device="cpu"), Timer()
     data = load_dataset([folder], (), settings, InputSettings(unpaired="skip"), silent)
@@ -60,6 +92,8 @@ def main(folder: str) -> None:
             epoch()
     for name in ways:
         print(f"{name}: {ROUNDS * IMAGES / timer.seconds[name]:.1f} training images a second")
+
+    continual_step(data, spec)
 
     def augmented(index: int) -> object:
         image, labels = data.frames[index % len(data.frames)]

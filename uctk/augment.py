@@ -153,6 +153,10 @@ ARTEFACTS: tuple[tuple[Effect, ...], ...] = ((defocus,), (box_shadow, beam_shado
 """The `ultrasound` set: two of the three kinds are drawn for each image."""
 
 
+def mirrors(sets: Collection[str]) -> bool:
+    return any(flip_horizontal in WARPS.get(name, {}) for name in sets)
+
+
 def augment(image: Array, labels: Array, sets: Collection[str], rng: Generator) -> tuple[Array, Array]:
     warps = {warp: chance for name in sets for warp, chance in WARPS.get(name, {}).items()}
     for warp, chance in warps.items():

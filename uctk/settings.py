@@ -154,6 +154,7 @@ class FitSettings(Settings, frozen=True):
     weight_decay: Annotated[NonNegative, "AdamW's weight decay."] = 1e-4
     augment: Augmentations = ("basic",)
     keep: Keep = "last"
+    flips: Annotated[bool, "Mirror half of the exported model's passes, if training mirrors images."] = True
     balance: Annotated[bool, "Draw images of rare classes more often."] = True
     validation: Annotated[Fraction, "Share of the data that is held out."] = 0.2
     split: Annotated[str | None, "A table with columns `path` and `split` (train or val)."] = None

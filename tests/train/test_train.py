@@ -47,10 +47,12 @@ def test_a_stopped_run_resumes_to_the_same_weights(phantoms, tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        run.train_member(tmp_path / "a", 0, run.from_scratch(spec, QUICK), spec, loaded, held, QUICK, stop)
+        run.train_member(
+            tmp_path / "a", 0, run.first_start(spec, QUICK, loaded, 0), spec, loaded, held, QUICK, stop
+        )
     for name, progress in (("a", stop), ("b", silent)):
         run.train_member(
-            tmp_path / name, 0, run.from_scratch(spec, QUICK), spec, loaded, held, QUICK, progress
+            tmp_path / name, 0, run.first_start(spec, QUICK, loaded, 0), spec, loaded, held, QUICK, progress
         )
     a, b = (read_tensors(tmp_path / name / "checkpoint.safetensors")[0] for name in "ab")
     assert steps[5:] == [5, 6] and all(torch.equal(a[key], b[key]) for key in a)

@@ -108,7 +108,7 @@ def best_threshold(images: Sequence[tuple[Labelled, Labelled]]) -> float:
 def retrain(
     project: PathLike, settings: RetrainSettings | None = None, *, progress: Progress = silent
 ) -> Path:
-    """Gives the new model's folder. Without `settings`, those of the last time hold. It resumes if stopped."""
+    """Gives the new model's folder. Without `settings`, those of the last time hold. It can resume."""
     from uctk.train.pipeline import train_model
 
     with Project.open(project) as opened:

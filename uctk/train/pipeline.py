@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import torch
 
+from uctk.augment import mirrors
 from uctk.duplicates import independent_groups
 from uctk.errors import UctkError
 from uctk.export import export_model
@@ -30,6 +31,7 @@ from uctk.score.run import Summary
 from uctk.settings import (
     DEFAULT_PASSES,
     AdaptSettings,
+    ExportSettings,
     FitSettings,
     GroupSettings,
     InputSettings,
@@ -83,7 +85,9 @@ class _Stage:
         write_table(self.run / "history.csv", list(epochs[0]), epochs)
         training_curves(histories, self.run / CURVES)
         if not (self.run / "model.onnx").exists():
-            export_model(self.run, self.run / "model.onnx")
+            flips = self.settings.flips and mirrors(self.settings.augment)
+            passes = DEFAULT_PASSES // 2 if flips and self.spec.dropout else None
+            export_model(self.run, self.run / "model.onnx", ExportSettings(flips=flips, passes=passes))
 
     def _keep_exemplars(self, held: Array) -> None:
         settings = self.settings

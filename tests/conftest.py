@@ -46,6 +46,7 @@ def trained(tmp_path_factory):
         learning_rate=1e-2,
         augment=("none",),
         classes=("lesion",),
+        exemplars="entropy",
         device="cpu",
     )
     uctk.train_model(write_phantoms(root / "data", range(200, 260)), root / "run", recipe)

@@ -164,12 +164,12 @@ class FitSettings(Settings, frozen=True):
     buffer_size: BufferSize = 60
     exemplars: Annotated[
         Literal["entropy", "boundary", "typical", "random"] | None,
-        "How they are chosen. Default: by entropy, or at random for --method replay.",
+        "How they are chosen. Default: at random, or by entropy for --method ucbound.",
     ] = None
 
     @property
     def selection(self) -> str:
-        return self.exemplars or "entropy"
+        return self.exemplars or "random"
 
 
 class TrainSettings(FitSettings, frozen=True):
@@ -252,7 +252,7 @@ class AdaptSettings(FitSettings, frozen=True):
     """The weights, temperature and sharpening are the UCBound-Net paper's."""
 
     learning_rate: Annotated[Positive, "AdamW's peak rate: half that of a first task."] = 3e-4
-    method: Annotated[Literal["ucbound", "lwf", "replay", "finetune"], "Presets the next three."] = "ucbound"
+    method: Annotated[Literal["ucbound", "lwf", "replay", "finetune"], "Presets the next three."] = "replay"
     distillation: Annotated[
         Literal["uncertainty", "uniform", "none"] | None, "How the old model's pixels are weighted."
     ] = None
@@ -282,7 +282,7 @@ class AdaptSettings(FitSettings, frozen=True):
 
     @property
     def selection(self) -> str:
-        return self.exemplars or ("random" if self.method == "replay" else "entropy")
+        return self.exemplars or ("entropy" if self.method == "ucbound" else "random")
 
 
 class ConvertSettings(Settings, frozen=True):

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 
@@ -69,7 +70,7 @@ def test_equation_2_weighs_its_terms_and_the_teacher_stays_frozen(trained):
     def loss(**weights):
         torch.manual_seed(0)
         zero = dict.fromkeys(("distillation_weight", "regulariser_weight", "replay_weight"), 0)
-        settings = replace(AdaptSettings(augment=("none",), passes=3), **(zero | weights))
+        settings = replace(AdaptSettings(method="ucbound", augment=("none",), passes=3), **(zero | weights))
         return ucbound.Continual(settings, 2, spec.dropout, teacher, frames[2:4])(
             student, batch[:, :1], batch[:, 1]
         ).item()
@@ -99,6 +100,31 @@ def test_the_buffer_is_ranked_by_entropy_and_shared_among_tasks(trained):
     assert np.bincount(shared.task).tolist() == [5, 3, 4] and (shared.frames[:5] == first.frames[:5]).all()
 
 
+def test_herding_keeps_the_mean():
+    vectors = RNG.normal(size=(200, 5))
+    taken = buffer.herd(vectors, 20)
+    errors = [np.linalg.norm(vectors[rows].mean(0) - vectors.mean(0)) for rows in (taken, range(20))]
+    assert len(set(taken)) == 20 and errors[0] < errors[1] / 3
+
+
+def test_frozen_batchnorm_distilled_exemplars_and_averaged_weights(trained):
+    (student,), frames = load_trained(trained)[1], buffer.Buffer.read(trained).frames
+    old, batch = copy.deepcopy(student.state_dict()), torch.tensor(frames[:2])
+    settings = AdaptSettings(augment=("none",), batchnorm="frozen", replay_distillation=1, old_share=0.25)
+
+    def loss(exemplars):
+        objective = ucbound.Continual(settings, 2, 0, rewritten(student), exemplars)
+        return objective(student.train(), batch[:, :1], batch[:, 1]).item()
+
+    unlabelled = frames[2:3] * np.uint8([1, 0])[:, None, None]
+    assert loss(frames[2:3]) == loss(unlabelled) > loss(None)
+    assert all(map(torch.equal, old.values(), student.state_dict().values()))
+    student.model.segmentation_head[0].bias.data += 4
+    ucbound.Continual(settings, 2, 0, student, None, old).finish(student)
+    name = "model.segmentation_head.0.bias"
+    assert (student.state_dict()[name] - old[name]).item() == pytest.approx(3)
+
+
 def inverted(folder, seeds):
     """Another task, in which lesions are bright."""
     for seed in seeds:
@@ -108,15 +134,16 @@ def inverted(folder, seeds):
     return folder
 
 
-def test_ucbound_forgets_less_than_fine_tuning_and_tasks_chain(trained, tmp_path):
+def test_replay_and_ucbound_forget_less_than_fine_tuning_and_tasks_chain(trained, tmp_path):
     data, found = inverted(tmp_path / "bright", range(600, 630)), {}
-    for method in ("finetune", "ucbound"):
+    for method in ("finetune", "replay", "ucbound"):
         settings = AdaptSettings(
             method=method, epochs=12, learning_rate=1e-2, augment=("none",), passes=2, device="cpu"
         )
         found[method] = uctk.adapt_model(trained, data, tmp_path / method, settings).metrics
-    assert found["finetune"]["backward_transfer"] < -0.3 and found["ucbound"]["dice"] > 0.5
-    assert found["ucbound"]["backward_transfer"] > found["finetune"]["backward_transfer"] / 2
+    forgotten = found.pop("finetune")["backward_transfer"]
+    assert forgotten < -0.3
+    assert all(own["dice"] > 0.5 and own["backward_transfer"] > forgotten / 2 for own in found.values())
 
     shutil.rmtree(data)
     third = [

@@ -12,9 +12,10 @@ import uctk
 from tests.support import ENCODER, TINY, cli, random_smp, save, small_phantom, table, write_phantoms
 from uctk.nn import network
 from uctk.nn.checkpoint import read_tensors
+from uctk.nn.passes import probabilities
 from uctk.parallel import silent
 from uctk.settings import InputSettings, TrainSettings
-from uctk.train import data, losses, run, split
+from uctk.train import data, loop, losses, run, split
 
 QUICK = TrainSettings(
     **TINY, size=(64,), epochs=3, batch_size=4, augment=("basic", "ultrasound", "scanner"), device="cpu"
@@ -168,13 +169,52 @@ def test_a_typed_split_is_followed_except_where_it_leaks(phantoms, tmp_path):
 
 
 def test_rare_classes_are_drawn_more_and_empty_frames_are_kept():
-    present = np.array([[1, 0]] * 16 + [[0, 1]] + [[0, 0]] * 4, bool)
+    areas = np.array([[9, 7, 0]] * 16 + [[15, 0, 1]] + [[16, 0, 0]] * 4)
     frames = np.arange(21, dtype=np.uint8)[:, None, None, None] * np.ones((2, 4, 4), np.uint8)
     batches = data.Batches(
-        data.Dataset([], frames, np.arange(21), present), np.arange(21), replace(QUICK, augment=("none",)), 0
+        data.Dataset([], frames, np.arange(21), areas), np.arange(21), replace(QUICK, augment=("none",)), 0
     )
     drawn = np.bincount(np.concatenate(list(batches.epoch(0, 1)))[:, 0, 0, 0])
     assert drawn.tolist() == [1] * 16 + [4] + [1] * 4
+
+
+@pytest.mark.parametrize("classes", [("a",), ("a", "never drawn")])
+def test_a_new_network_expects_each_class_as_often_as_the_masks_show_it(phantoms, classes):
+    settings = replace(QUICK, classes=classes)
+    loaded = dataset(phantoms, settings=settings)
+    made, _ = run.first_start(run.describe(loaded, settings), settings, loaded, 0)(False)
+    expected = probabilities(made.model.segmentation_head[0].bias[None, :, None, None]).ravel().tolist()
+    assert expected[1] == pytest.approx(loaded.frames[:, -1].mean(), rel=0.01) and min(expected) > 1e-4
+
+
+def test_the_best_epoch_can_be_kept(phantoms, tmp_path, monkeypatch):
+    settings, loaded, seen = replace(QUICK, keep="best"), dataset(phantoms), []
+
+    def validate(self, *_):
+        seen.append(self.network.model.segmentation_head[0].weight.clone())
+        return {"val_loss": 0, "val_dice": (0.1, 0.9, 0.5)[len(seen) - 1]}
+
+    monkeypatch.setattr(loop.Trainer, "validate", validate)
+    spec = run.describe(loaded, settings)
+    start = run.first_start(spec, settings, loaded, 0)
+    run.train_member(tmp_path, 0, start, spec, loaded, np.arange(12) < 4, settings, silent)
+    kept = read_tensors(tmp_path / "checkpoint.safetensors")[0]["segmentation_head.0.weight"]
+    assert [torch.equal(kept, weights) for weights in seen] == [False, True, False]
+
+
+def test_only_the_gate_learns_from_images_that_show_nothing(phantoms):
+    settings, loaded = replace(QUICK, gate=True), dataset(phantoms)
+    with pytest.raises(uctk.UctkError, match="some images that do not show it"):
+        run.describe(loaded, settings)
+    loaded.areas[0, 1] = 0
+    made, objective = run.first_start(run.describe(loaded, settings), settings, loaded, 0)(False)
+    images = torch.tensor(loaded.frames[:2, :1])
+    objective(made, images, torch.zeros(2, 64, 64)).backward()
+    assert made.model.segmentation_head[0].weight.grad is None
+    assert made.model.classification_head[3].weight.grad.any()
+    with torch.no_grad():
+        made.model.classification_head[3].bias -= 1000
+        assert made(images).logits.max() < -900 < made(images).outline.min()
 
 
 def test_losses_match_their_definitions():

@@ -93,7 +93,7 @@ class Chooser:
         ]
         jobs = ((items[index], self._rng.spawn(1)[0]) for index in self._rng.permutation(len(items)))
         return itertools.chain.from_iterable(
-            ordered_map(read, jobs, self._annotator and self._annotator.workers)
+            ordered_map(read, jobs, self._annotator.workers if self._annotator else None)
         )
 
     def _admits(self, candidate: Candidate) -> bool:

@@ -70,7 +70,7 @@ def _split(
         for folder in project.models()
         for _, (name, side) in read_table(folder / "split.csv", ("path", "split"))
     }
-    sides, wanted = {}, settings.validation * (len(images) - left_out)
+    sides, wanted = dict[str, str](), settings.validation * (len(images) - left_out)
     shuffled = [members[group] for group in np.random.default_rng(settings.seed).permutation(list(members))]
     for names in sorted(shuffled, key=lambda names: not any(name in earlier for name in names)):
         before = {earlier[name] for name in names if name in earlier}

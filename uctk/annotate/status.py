@@ -34,7 +34,7 @@ def write_status(project: Project) -> Status:
     """Brings the reports up to date. They are worked out from the rounds and imports alone."""
     from uctk.report.figures import round_curves  # matplotlib is slow to import
 
-    reviewed, rounds, models = project.reviewed(), [], []
+    reviewed, rounds, models = project.reviewed(), list[dict[str, Any]](), list[dict[str, Any]]()
     for folder, own in project.rounds().items():
         back = [(image, reviewed[image.name]) for image in own.proposals if image.name in reviewed]
         found = compare(back, project.about.classes) if back else {}

@@ -100,7 +100,7 @@ def compare_labels(
     before, after = (read_labels(source, [images] if images else []) for source in (first, final))
     spelling = {tidy(name).casefold(): name for name in (*before.classes, *after.classes)}
     by_name = {image.name: image for image in after.images}
-    finder, both = Finder(by_name), {}
+    finder, both = Finder(by_name), dict[str, tuple[Labelled, Labelled]]()
     for image in (*before.images, *after.images):
         image.shapes = tuple(shape.named(spelling[tidy(shape.name).casefold()]) for shape in image.shapes)
     for image in before.images:

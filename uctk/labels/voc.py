@@ -65,7 +65,7 @@ def _with_masks(
             continue
         mask, box = drawn == colour, boxes[index - 1] if 0 < index <= len(boxes) else None
         name = names.get(int(of_class[mask][0]), "") if of_class is not None else box.name if box else ""
-        shape = Shape.of_mask(name, mask, score=box and box.score)
+        shape = Shape.of_mask(name, mask, score=box.score if box else None)
         inside = box and ((np.subtract(shape.box, box.box) * (-1, -1, 1, 1)) <= _SLACK).all()
         if box and inside and box.name == name:
             shapes[index - 1] = shape

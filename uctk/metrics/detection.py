@@ -61,7 +61,8 @@ def confidence(shape: Shape) -> float:
 
 def average_precisions(images: Iterable[tuple[Sequence[Shape], Sequence[Shape]]]) -> dict[str, Array]:
     """For each class that the truth has, the boxes' AP at IoU 0.5, 0.55, ..., 0.95."""
-    scores, taken, counts = defaultdict(list), defaultdict(list), defaultdict[str, int](int)
+    scores, taken = defaultdict[str, list[float]](list), defaultdict(list)
+    counts = defaultdict[str, int](int)
     for all_found, all_true in images:
         for name in {shape.name for shape in (*all_found, *all_true)}:
             found, true = (

@@ -51,9 +51,8 @@ def export_review(job: Job, items: Sequence[Item], rows: Iterable[Row], to: str)
                     msgspec.structs.replace(s, score=round(quality[s.name], 4))
                     for s in shapes_of(mask, classes)
                 )
-                found.append(
-                    Labelled(stills.save(item, index, frame.load()), *mask.shape[::-1], shapes, by_model=True)
-                )
+                name, (height, width) = stills.save(item, index, frame.load()), mask.shape
+                found.append(Labelled(name, width, height, shapes, by_model=True))
         return found
 
     folder = next(path for n in itertools.count(1) if not (path := root / REVIEW_FOLDER / str(n)).exists())

@@ -33,10 +33,15 @@ class Dataset:
     """(frames, channels + 1, h, w), the last plane being labels. It is mapped from a file."""
     owner: Array
     """The index of each frame's item."""
-    present: Array
-    """(frames, K - 1): which foreground classes a frame shows."""
+    areas: Array
+    """(frames, K): the pixels of each class, background first."""
     classes: tuple[str, ...] = ()
     """Their names, where the settings or the labels give them."""
+
+    @property
+    def present(self) -> Array:
+        """(frames, K - 1): which foreground classes a frame shows."""
+        return self.areas[:, 1:] > 0
 
 
 def _refuse(problems: list[str]) -> None:
@@ -118,7 +123,7 @@ def load_dataset(
 
     problems = [f"{mask}: no image was found for this mask" for mask in listing.stray_masks]
     items: list[Item] = []
-    owner, present, shape = [], [], None
+    owner, areas, shape = [], [], None
     with tempfile.TemporaryFile() as store:
         for done, (item, frames) in enumerate(zip(listed, ordered_map(read, listed), strict=True), start=1):
             progress("reading", done, len(listed))
@@ -130,15 +135,15 @@ def load_dataset(
                 for frame in frames:
                     store.write(frame.data)
                     owner.append(len(items))
-                    present.append(np.bincount(frame[-1].ravel(), minlength=MAX_CLASSES + 1)[1:] > 0)
+                    areas.append(np.bincount(frame[-1].ravel(), minlength=MAX_CLASSES + 1))
                 items.append(item)
         _refuse(problems)
-        if shape is None or not np.any(present):
+        last = int(np.flatnonzero(np.any(areas, 0)).max(initial=0))
+        if shape is None or not last:
             raise UctkError("Every mask is empty, so there is nothing to learn.")
         store.flush()
         mapped = np.memmap(store, np.uint8, "r", shape=(len(owner), *shape))
-    classes = classes or int(np.flatnonzero(np.any(present, 0))[-1]) + 1
-    return Dataset(items, mapped, np.array(owner), np.array(present)[:, :classes], names)
+    return Dataset(items, mapped, np.array(owner), np.array(areas)[:, : (classes or last) + 1], names)
 
 
 def copies(present: Array) -> Array:

@@ -28,6 +28,7 @@ from uctk.train.loop import Epoch, Objective, Supervised, Trainer
 log = logging.getLogger(__name__)
 
 RUN_FORMAT_VERSION = 1
+_RAREST = -7  # log odds
 
 Start = Callable[[bool], tuple[Network, Objective]]
 """Makes a network and its objective. It is told whether saved weights will replace the network's."""
@@ -130,9 +131,19 @@ def objective(spec: Spec, settings: TrainSettings, data: Dataset) -> Supervised:
     return dataclasses.replace(own, teachers=teachers, teacher_size=taught.size)
 
 
+@torch.no_grad()
+def _expect(network: Network, areas: Array) -> None:
+    """Start from each class's share of the pixels. From even odds, small objects are lost for many epochs."""
+    pixels = torch.from_numpy(areas.sum(0) + 1)
+    heads = [m for m in network.model.segmentation_head.modules() if isinstance(m, torch.nn.Conv2d)]
+    if (bias := heads[-1].bias) is not None:
+        bias.copy_((pixels / pixels[0]).log().clamp(min=_RAREST)[-len(bias) :])
+
+
 def first_start(spec: Spec, settings: TrainSettings, data: Dataset, member: int) -> Start:
     def begin(resuming: bool) -> tuple[Network, Objective]:
         network = new_network(spec, "none" if resuming or settings.init else settings.encoder_weights)
+        _expect(network, data.areas)
         if settings.init and not resuming:
             earlier = checkpoint.read(Path(settings.init))
             try:

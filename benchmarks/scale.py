@@ -17,14 +17,18 @@ from uctk.parallel import Timer
 from uctk.simulate import phantom
 
 
-def score(label: str, source: Path, model: Path) -> None:
-    command = [sys.executable, "-m", "uctk", "score", source, "--model", model, "-o", f"{source}-out"]
+def run(label: str, *arguments: object) -> None:
+    command = [sys.executable, "-m", "uctk", *map(str, arguments)]
     timer = Timer()
     with timer("wall"):
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
+    if os.waitstatus_to_exitcode(status) not in (0, 1):  # 1: some inputs are `error` rows
         sys.exit(f"{label} failed")
     print(f"{label}: {timer.seconds['wall']:.1f} s, peak {usage.ru_maxrss / 1024:.0f} MB", flush=True)
+
+
+def score(label: str, source: Path, model: Path) -> None:
+    run(label, "score", source, "--model", model, "-o", f"{source}-out")
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ NETWORK = ["--encoder", ENCODER, "--size", 64]
 TRAINING = [*NETWORK, "--encoder-weights", "none", "--decoder-channels", "16,8,8,8,8", "--epochs", 1]
 # Added to a command, so that it takes seconds. Of an option that is given twice, the last counts.
 SMALLER = {
-    "export unet.pth": [*NETWORK, "--mean", 0.449, "--std", 0.226],
+    "export unet.pth": NETWORK,
     "train": [*TRAINING, "--no-flips"],
     "adapt": ["--epochs", 1, "--no-flips"],
     "annotate retrain": [*TRAINING, "--no-flips"],

@@ -215,3 +215,23 @@ def test_score_exports_its_review_images_and_keeps_earlier_exports(phantoms, mod
         assert exported.files.keys() == flagged.keys() and all(
             0 < image.quality < 1 for image in exported.images
         )
+
+
+def test_typed_class_names_and_numbers_as_text_are_understood(tmp_path):
+    names, box = ["nódule", " no\u0301dule "], ["1", "2", "18", "28"]
+    content = {
+        "images": [{"id": 1, "file_name": "a.png", "width": 600, "height": 400}],
+        "categories": [{"id": i, "name": name} for i, name in enumerate(names)],
+        "annotations": [{"image_id": 1, "category_id": i, "bbox": box} for i in (0, 1)],
+    }
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    labels = uctk.read_labels(tmp_path / "a.json")
+    assert labels.classes == ["nódule"]
+    assert [(s.name, s.box) for s in labels.images[0].shapes] == [("nódule", (1, 2, 19, 30))] * 2
+
+
+def test_a_broken_yaml_file_is_named_with_its_line(labels, tmp_path):
+    write_labels(labels, tmp_path / "yolo", "yolo")
+    (tmp_path / "yolo/data.yaml").write_text("names:\n\t0: a")
+    with pytest.raises(uctk.UctkError, match=r"data\.yaml.*cannot start any token.*line 2"):
+        uctk.read_labels(tmp_path / "yolo")

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from pycocotools import mask as coco_mask
 
@@ -37,12 +38,12 @@ def _shape(name: str, entry: dict[str, Any]) -> Shape:
         return Shape.of_polygons(
             name, filter(None, outline) if isinstance(outline[0], list) else [outline], score
         )
-    x, y, width, height = entry["bbox"]
+    x, y, width, height = msgspec.convert(entry["bbox"], tuple[float, float, float, float], strict=False)
     return Shape.of_box(name, (x, y, x + width, y + height), score)
 
 
 def read(path: Path, content: dict[str, Any], reader: Reader) -> None:
-    names = {kind["id"]: str(kind["name"]) for kind in content["categories"]}
+    names = {kind["id"]: "" if kind["name"] is None else str(kind["name"]) for kind in content["categories"]}
     reader.declare(names.values())
     shapes: dict[Any, list[Shape]] = {image["id"]: [] for image in content["images"]}
     if len(shapes) < len(content["images"]):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from uctk.errors import InputError
 from uctk.io.discover import walk
-from uctk.io.names import Finder
+from uctk.io.names import Finder, tidy
 from uctk.io.pairing import is_mask_folder
 from uctk.io.scans import open_scan, split_name
 from uctk.labels.records import Labelled, Labels
@@ -42,7 +42,7 @@ class Reader:
         self._finders: dict[Path, Finder] = {}
 
     def declare(self, classes: Iterable[str]) -> None:
-        self._classes.update(dict.fromkeys(classes))
+        self._classes.update(dict.fromkeys(filter(None, map(tidy, classes))))
 
     def leave_out(self, what: str) -> None:
         self.labels.left_out[what] += 1
@@ -95,7 +95,7 @@ class Reader:
         width, height = size if all(size) else self.size(name, origin)
         check_size(height, width)
         kept = []
-        for shape in shapes:
+        for shape in (s.named(tidy(s.name)) for s in shapes):
             if not shape.name or not area(shape.box):
                 self.leave_out("shapes with no area" if shape.name else "shapes with no class")
             else:

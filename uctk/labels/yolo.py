@@ -20,7 +20,10 @@ _LISTS = (*NAME_FILES, "train.txt", "val.txt", "valid.txt", "test.txt")
 def read_names(path: Path) -> dict[int, str]:
     if path.suffix not in (".yaml", ".yml"):
         return dict(enumerate(read_lines(path)))
-    names = yaml.load(path.read_bytes(), yaml.BaseLoader)["names"]  # It keeps 4 and `no` as text.
+    try:
+        names = (yaml.load(path.read_bytes(), yaml.BaseLoader) or {})["names"]  # It keeps 4 and `no` as text.
+    except yaml.MarkedYAMLError as error:
+        raise InputError(f"{error.problem}{error.problem_mark}") from error
     return {int(k): v for k, v in names.items()} if isinstance(names, dict) else dict(enumerate(names))
 
 

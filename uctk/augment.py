@@ -139,22 +139,6 @@ def sidelobe(image: Array, rng: Generator) -> Array:
     return cv2.addWeighted(image, 1 - opacity, ghost, opacity, 0).reshape(image.shape)
 
 
-def transplant(host: Array, donor: Array, labels: Array, rng: Generator) -> tuple[Array, Array]:
-    """The donor's labelled region and a margin, shrunk and blended into the host at the host's brightness."""
-    (left, top, width, height), side = cv2.boundingRect(labels), max(labels.shape)
-    scale = min(rng.uniform(0.1, 0.4) * side / max(width, height), 1)
-    matrix: Array = cv2.getRotationMatrix2D((left + width / 2, top + height / 2), rng.uniform(-10, 10), scale)
-    matrix[:, 2] += rng.uniform(-0.08, 0.08, 2) * side
-    labels = _affine(labels, matrix, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT)
-    smooth = cv2.GaussianBlur(donor, (0, 0), 0.3 / scale).reshape(donor.shape)
-    graft = _affine(smooth, matrix, cv2.INTER_LINEAR, cv2.BORDER_REFLECT)
-    away = cv2.distanceTransform((labels == 0).view(np.uint8), cv2.DIST_L2, 3)[..., None]
-    share = (1.2 - away / (0.05 * side)).clip(0, 1)
-    margin = share * (away > 0)
-    level = ((host * margin).sum() + 1) / ((graft * margin).sum() + 1)
-    return _bytes(host * (1 - share) + graft * share * level), labels
-
-
 # Each with its chance.
 WARPS: dict[str, dict[Warp, float]] = {
     "basic": {flip_horizontal: 0.5, flip_vertical: 0.5, elastic: 0.3},

@@ -187,19 +187,6 @@ def test_a_new_network_expects_each_class_as_often_as_the_masks_show_it(phantoms
     assert expected[1] == pytest.approx(loaded.frames[:, -1].mean(), rel=0.01) and min(expected) > 1e-4
 
 
-def test_lesions_are_transplanted_only_from_training_frames_into_empty_ones():
-    frames = np.full((4, 2, 64, 64), 120, np.uint8)
-    frames[:, 1] = 0
-    frames[0, :, 20:44, 20:44], frames[3, :, 20:44, 20:44] = np.uint8([[[10]], [[1]]]), 2
-    areas = np.stack([np.bincount(frame[1].ravel(), minlength=3) for frame in frames])
-    settings = replace(QUICK, augment=("transplant",), batch_size=7)
-    batches = data.Batches(data.Dataset([], frames, np.arange(4), areas), np.arange(3), settings, 0)
-    drawn = np.concatenate([batch for epoch in range(30) for batch in batches.epoch(epoch, 1)])
-    assert len(drawn) == 210 and drawn[:, 1].max() == 1
-    assert (~drawn[:, 1].any((1, 2))).mean() == pytest.approx(2 / 7, abs=0.07)
-    assert ((drawn[:, 0] < 65) != drawn[:, 1]).mean() < 0.003
-
-
 def test_the_best_epoch_can_be_kept(phantoms, tmp_path, monkeypatch):
     settings, loaded, seen = replace(QUICK, keep="best"), dataset(phantoms), []
 

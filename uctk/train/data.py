@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from uctk.augment import augment, transplant
+from uctk.augment import augment
 from uctk.errors import InputError, NoImageError, UctkError
 from uctk.io.discover import Listing
 from uctk.io.files import PathLike
@@ -23,7 +23,7 @@ from uctk.records import Array, Item
 from uctk.settings import FitSettings, InputSettings, TrainSettings
 
 _MOST_NAMED = 20
-_MOST_COPIES, _HOST_COPIES = 5, 3
+_MOST_COPIES = 5
 
 
 @dataclass
@@ -167,25 +167,11 @@ class Batches:
     def __init__(self, data: Dataset, rows: Array, settings: FitSettings, seed: int) -> None:
         self._data, self._rows, self._settings, self._seed = data, rows, settings, seed
         weights = copies(data.present[rows]) if settings.balance else np.ones(len(rows))
-        shows = data.present[rows].any(1)
-        self._hosts, self._donors = rows[~shows], rows[shows]
-        self._transplants = "transplant" in settings.augment and shows.any()
-        self._bounds = np.cumsum(np.where(self._transplants & ~shows, _HOST_COPIES, weights))
+        self._bounds = np.cumsum(weights)
         self.steps = max(round(self._bounds[-1] / settings.batch_size), 1)
 
     def _batch(self, rows: Array, rng: np.random.Generator) -> Array:
-        frames = np.array(self._data.frames[rows])
-        for index in np.flatnonzero(np.isin(rows, self._hosts)) if self._transplants else ():
-            self._graft(frames[index], rng)
-        return augmented(frames, self._settings.augment, rng)
-
-    def _graft(self, host: Array, rng: np.random.Generator) -> None:
-        """One copy of each host gets plain tissue in a lesion's shape, so that a seam proves nothing."""
-        lesion, plain = self._data.frames[rng.choice(self._donors)], rng.random() < 1 / _HOST_COPIES
-        donor = self._data.frames[rng.choice(self._hosts)] if plain else lesion
-        images = (np.ascontiguousarray(frame[:-1].transpose(1, 2, 0)) for frame in (host, donor))
-        image, labels = transplant(next(images), next(images), np.array(lesion[-1]), rng)
-        host[:-1], host[-1] = image.transpose(2, 0, 1), 0 if plain else labels
+        return augmented(self._data.frames[rows], self._settings.augment, rng)
 
     def epoch(self, epoch: int, threads: int) -> Iterator[Array]:
         rng = np.random.default_rng([self._seed, epoch])

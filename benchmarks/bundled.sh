@@ -19,4 +19,4 @@ make_model compact "$data/busi" "$data/busi"
 uctk evaluate "$data/breast" --model "$runs/compact/fp16.onnx" -o "$runs/compact/breast"
 
 make_model bundled "$data" "$data/busi" "$data/breast"
-uctk calibrate "${held_out[@]}" -o "$runs/breast-lesion.onnx"
+uctk calibrate "${held_out[@]}" --adaptive -o "$runs/breast-lesion.onnx"

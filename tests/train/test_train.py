@@ -209,7 +209,7 @@ def test_only_the_gate_learns_from_images_that_show_nothing(phantoms):
     loaded.areas[0, 1] = 0
     made, objective = run.first_start(run.describe(loaded, settings), settings, loaded, 0)(False)
     images = torch.tensor(loaded.frames[:2, :1])
-    objective(made, images, torch.zeros(2, 64, 64)).backward()
+    objective(made.train(), images, torch.zeros(2, 64, 64)).backward()
     assert made.model.segmentation_head[0].weight.grad is None
     assert made.model.classification_head[3].weight.grad.any()
     with torch.no_grad():

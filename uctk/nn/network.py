@@ -14,6 +14,7 @@ from uctk.spec import Member, Spec
 
 ARCHITECTURES = tuple(smp.MODEL_ARCHITECTURES_MAPPING)
 _SEGNET_STAGES = 3
+_SURE_PEAK = 3.5  # the logit of 0.97
 
 
 def build_smp(member: Member, pretrained: bool = False) -> Any:
@@ -147,8 +148,10 @@ class Network(nn.Module):
         logits = outline = self.model.segmentation_head(decoded)
         gate = None
         if self.model.classification_head is not None:  # No pixel is surer than the image as a whole.
-            gate = self.model.classification_head(maps[-1])[..., None, None]
-            gate = gate + outline.detach().amax((2, 3), keepdim=True)
+            peak = outline.detach().amax((2, 3), keepdim=True)
+            gate = self.model.classification_head(maps[-1])[..., None, None] + peak
+            if not self.training:  # The head learns its scanners' look, so in use the outline counts twice.
+                gate = gate + (peak - _SURE_PEAK)
             logits = torch.minimum(outline, gate)
         return Output(logits, list(encoded), decoded, outline, gate)
 

@@ -59,6 +59,14 @@ def test_engines_build_for_a_t4(request, which, precision):
     assert ("features" in outputs) == (which == "calibrated")
 
 
+def test_the_bundled_model_builds_for_a_t4():
+    model = Model(ModelFile.read(None))
+    built, _ = engine.build_engine(
+        rtx, Plan(model.file, model.passes, 8, model.plan.outputs), target=for_a_t4
+    )
+    assert len(built) > 100_000
+
+
 def test_a_graph_that_cannot_be_parsed_gives_the_cause(model):
     file = ModelFile.read(model)
     next(node for node in file.proto.graph.node if node.op_type == "Relu").op_type = "Mystery"

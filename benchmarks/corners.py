@@ -7,6 +7,7 @@ DATA holds breast/, promise12/ and formats/. Only the runs whose names contain a
 
 import functools
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -64,6 +65,7 @@ def annotations(root):
 def runs(data, root):
     """Each run's name, and what makes its command."""
     breast, first = data / "breast", min((data / "breast").glob("case0*[0-9].jpg"))
+    yield "one image, the first time", lambda: ["score", first]
     yield "one image", lambda: ["score", first]
     yield "BrEaST", lambda: ["score", breast]
     yield "BrEaST, adaptive", lambda: ["score", breast, "--adaptive"]
@@ -84,10 +86,11 @@ def runs(data, root):
 
 def main(data, *wanted):
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
+        root, os.environ["UCTK_CACHE"] = Path(scratch), f"{scratch}/cache"
         for name, command in runs(Path(data), root):
             if any(part in name for part in wanted or [""]):
-                run(name, *command(), "-o", root / "out")
+                seconds, _ = run(name, *command(), "-o", root / "out")
+                print(f"{name}: {seconds:.2f} s", flush=True)
                 if (record := root / "out/run.json").exists():
                     found = json.loads(record.read_bytes())
                     stages = ", ".join(f"{stage} {s:.1f}" for stage, s in found["seconds"].items())

@@ -17,18 +17,20 @@ from uctk.parallel import Timer
 from uctk.simulate import phantom
 
 
-def run(label: str, *arguments: object) -> None:
+def run(label: str, *arguments: object) -> tuple[float, float]:
+    """Seconds, and peak megabytes, which are at least those of this process."""
     command = [sys.executable, "-m", "uctk", *map(str, arguments)]
     timer = Timer()
     with timer("wall"):
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if os.waitstatus_to_exitcode(status) not in (0, 1):  # 1: some inputs are `error` rows
         sys.exit(f"{label} failed")
-    print(f"{label}: {timer.seconds['wall']:.1f} s, peak {usage.ru_maxrss / 1024:.0f} MB", flush=True)
+    return timer.seconds["wall"], usage.ru_maxrss / 1024
 
 
 def score(label: str, source: Path, model: Path) -> None:
-    run(label, "score", source, "--model", model, "-o", f"{source}-out")
+    seconds, peak = run(label, "score", source, "--model", model, "-o", f"{source}-out")
+    print(f"{label}: {seconds:.1f} s, peak {peak:.0f} MB", flush=True)
 
 
 def main() -> None:

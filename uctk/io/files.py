@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import cv2
-import platformdirs
 
 from uctk.errors import UctkError
 from uctk.records import Bytes
@@ -95,13 +94,6 @@ def check_output(path: Path, suffix: str, inputs: list[Path]) -> None:
         raise UctkError(f"The output {path} must be a file whose name ends in {suffix}.")
     if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
         raise UctkError(f"The output {path} is also an input. Choose another name.")
-
-
-def cache_folder() -> Path:
-    """Engines are native code, so only this user may write here."""
-    folder = Path(os.environ.get("UCTK_CACHE") or platformdirs.user_cache_dir("uctk"))
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder
 
 
 def sha256(path: Path) -> str:

@@ -46,9 +46,14 @@ def _label_map(path: Path, changed: int) -> dict[int, str]:
     }
 
 
-def _colours(path: Path) -> Array:
+def _indexed(path: Path) -> tuple[Array, dict[int, int]]:
+    """A picture as a map of indices, and the colour of each index that it uses."""
     with open_image(path) as picture:
-        return _packed(np.asarray(picture.convert("RGB")))
+        if picture.mode != "P":
+            colours, indices = np.unique(_packed(np.asarray(picture.convert("RGB"))), return_inverse=True)
+            return indices, dict(enumerate(colours.tolist()))
+        palette = _packed(np.reshape(picture.getpalette() or (), (-1, 3)))
+        return np.asarray(picture), {i: int(palette[i]) for i in np.flatnonzero(picture.histogram()).tolist()}
 
 
 def _with_masks(
@@ -58,13 +63,16 @@ def _with_masks(
     if not objects.exists():
         return boxes
     reader.labels.read_from += [path for path in (objects, classes) if path.exists()]
-    drawn, shapes = _colours(objects), list(boxes)
-    of_class = _colours(classes) if names and classes.exists() else None
-    for colour in np.unique(drawn).tolist():
+    (drawn, colours), shapes = _indexed(objects), list(boxes)
+    of_class = _indexed(classes) if names and classes.exists() else None
+    for value, colour in colours.items():
         if (index := _OBJECT_OF.get(colour, -1)) in (0, 255):  # background, and the void around objects
             continue
-        mask, box = drawn == colour, boxes[index - 1] if 0 < index <= len(boxes) else None
-        name = names.get(int(of_class[mask][0]), "") if of_class is not None else box.name if box else ""
+        mask, box = drawn == value, boxes[index - 1] if 0 < index <= len(boxes) else None
+        name = box.name if box else ""
+        if of_class is not None:
+            indices, class_colours = of_class
+            name = names.get(class_colours[indices.flat[mask.argmax()]], "")
         shape = Shape.of_mask(name, mask, score=box.score if box else None)
         inside = box and ((np.subtract(shape.box, box.box) * (-1, -1, 1, 1)) <= _SLACK).all()
         if box and inside and box.name == name:

@@ -1,7 +1,6 @@
 """Builds TensorRT engines and caches them. One API serves TensorRT 10.12 and later, and 11."""
 
 import functools
-import hashlib
 import logging
 import platform
 from collections.abc import Callable
@@ -9,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from uctk.errors import UctkError, require
-from uctk.io.files import cache_folder, write_bytes
+from uctk.io.files import write_bytes
+from uctk.runtime import cache
 from uctk.runtime.cuda import Cuda
 from uctk.runtime.plan import Plan
 
@@ -67,32 +67,28 @@ def build_engine(
         profile.set_shape(name, (1, *shape[1:]) if name == "image" else shape, shape, shape)
     if config.add_optimization_profile(profile) < 0:
         raise failure(trt, "add the batch profile")
-    cache = config.create_timing_cache(timings)
-    if cache is None or not config.set_timing_cache(cache, False):  # damaged, or from another device
-        cache = config.create_timing_cache(b"")
-        if cache is not None and not config.set_timing_cache(cache, False):
-            cache = None
+    known = config.create_timing_cache(timings)
+    if known is None or not config.set_timing_cache(known, False):  # damaged, or from another device
+        known = config.create_timing_cache(b"")
+        if known is not None and not config.set_timing_cache(known, False):
+            known = None
     if target:
         target(config)
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise failure(trt, "build the engine")
-    updated = None if cache is None else cache.serialize()
+    updated = None if known is None else known.serialize()
     return bytes(engine), b"" if updated is None else bytes(updated)
-
-
-def _key(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def cached_engine(plan: Plan, rebuild: bool = False) -> Path:
     """The engine for this model, GPU and TensorRT, built now if the cache lacks it."""
     trt, gpu = load_tensorrt(), Cuda().device_name()
     machine = gpu, trt.__version__, platform.system(), platform.machine()
-    path = cache_folder() / f"{_key(machine, plan.model.graph_hash, plan.shapes, plan.outputs)}.engine"
+    path = cache.folder() / f"{cache.key(machine, plan.model.graph_hash, plan.shapes, plan.outputs)}.engine"
     if rebuild or not path.exists():
         log.info("Building a TensorRT engine for %s. This happens once and can take minutes.", gpu)
-        timings = cache_folder() / f"{_key(machine)}.timings"
+        timings = cache.folder() / f"{cache.key(machine)}.timings"
         engine, updated = build_engine(trt, plan, timings.read_bytes() if timings.exists() else b"")
         write_bytes(path, engine)
         write_bytes(timings, updated)

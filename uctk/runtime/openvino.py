@@ -1,5 +1,6 @@
 """OpenVINO on the CPU, the default backend."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
@@ -11,8 +12,10 @@ import openvino as ov
 from onnx import numpy_helper
 from openvino import opset13 as ops
 
+from uctk import __version__
 from uctk.parallel import cores
 from uctk.records import Array, Bytes
+from uctk.runtime import cache
 from uctk.runtime.plan import CORE_OUTPUTS, MOVES, Lane, Plan, Runtime
 
 _MOST_STREAMS = 4  # Each holds its own activations.
@@ -115,6 +118,16 @@ def _start_from(model: Any, names: Sequence[str]) -> None:
         model.add_parameters([given])
 
 
+def _options(plan: Plan, streams: int) -> dict[str, Any]:
+    return {
+        "INFERENCE_PRECISION_HINT": "f32",  # Left alone, OpenVINO takes bf16 where the CPU has it.
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "NUM_STREAMS": streams,
+        "INFERENCE_NUM_THREADS": plan.threads or 0,
+        "ENABLE_CPU_PINNING": False,  # Decoding and writing share the cores.
+    }
+
+
 def compile_graph(plan: Plan, streams: int, gives: Sequence[str] = (), takes: Sequence[str] = ()) -> Any:
     """`gives` and `takes` are inner tensors that become further outputs and inputs."""
     core = ov.Core()
@@ -130,14 +143,21 @@ def compile_graph(plan: Plan, streams: int, gives: Sequence[str] = (), takes: Se
             _broadcast_in_four_dimensions(node)
         elif kind == "DepthToSpace" and plan.model.spec.precision == "int8":
             _shuffle_by_rows(node)
-    options = {
-        "INFERENCE_PRECISION_HINT": "f32",  # Left alone, OpenVINO takes bf16 where the CPU has it.
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-        "NUM_STREAMS": streams,
-        "INFERENCE_NUM_THREADS": plan.threads or 0,
-        "ENABLE_CPU_PINNING": False,  # Decoding and writing share the cores.
-    }
-    return core.compile_model(model, "CPU", options)
+    return core.compile_model(model, "CPU", _options(plan, streams))
+
+
+def _cached_graph(plan: Plan, streams: int, gives: Sequence[str] = (), takes: Sequence[str] = ()) -> Any:
+    """Loading a compiled graph takes a third of the time of compiling it, or less."""
+    core, options = ov.Core(), _options(plan, streams)
+    machine = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
+    graph = plan.model.graph_hash, plan.shapes, plan.outputs, gives, takes
+    name = f"{cache.key(__version__, ov.__version__, machine, cores(), options, graph)}.openvino"
+    with contextlib.suppress(OSError, RuntimeError):  # It is absent or damaged.
+        return core.import_model(cache.read(name), "CPU", options)
+    compiled = compile_graph(plan, streams, gives, takes)
+    with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
+        cache.write(name, compiled.export_model().getbuffer())
+    return compiled
 
 
 def _run(plan: Plan, request: Any, images: Bytes) -> dict[str, Array]:
@@ -160,11 +180,11 @@ def _run_adaptively(plan: Plan, glance: Plan, first: Any, rest: Any, images: Byt
 
 def _lanes(plan: Plan, streams: int) -> list[Lane]:
     if plan.settled is None:
-        compiled = compile_graph(plan, streams)
+        compiled = _cached_graph(plan, streams)
         return [partial(_run, plan, compiled.create_infer_request()) for _ in range(streams)]
     glance, maps = dataclasses.replace(plan, passes=1, plain=True), _encoded_maps(plan.model.proto.graph)
-    first = compile_graph(glance, streams, gives=maps)
-    rest = compile_graph(dataclasses.replace(plan, outputs=CORE_OUTPUTS), streams, takes=maps)
+    first = _cached_graph(glance, streams, gives=maps)
+    rest = _cached_graph(dataclasses.replace(plan, outputs=CORE_OUTPUTS), streams, takes=maps)
     return [
         partial(_run_adaptively, plan, glance, first.create_infer_request(), rest.create_infer_request())
         for _ in range(streams)

@@ -230,6 +230,21 @@ def test_a_batch_has_no_twins_and_few_frames_of_a_clip(tmp_path, select):
     )
 
 
+def test_a_runs_review_images_come_back_into_a_project(model, tmp_path):
+    archive, project, out = (tmp_path / name for name in ("archive", "project", "out"))
+    write_video(archive / "p/clip.avi", [small_phantom(seed)[0] for seed in (1, 2, 3)])
+    write_dicom(archive / "scan.dcm", small_phantom(5)[0])
+    cli("score", archive, "-o", out, "--model", model, "--review-above", 0, "--export-review", "cvat")
+    uctk.start_project(project, archive, ["lesion"])
+    listed = out / "review/1/annotations.xml"
+    (tmp_path / "wrong.xml").write_text(listed.read_text().replace("_000002", "_000007"))
+    assert "no frame 7" in cli("annotate", "import", project, tmp_path / "wrong.xml", code=2)
+    assert [len(uctk.import_labels(project, listed).stored) for _ in range(2)] == [4, 0]
+    found = [(image.source, image.frame) for image in stored(project).values()]
+    assert found == [("p/clip.avi", 0), ("p/clip.avi", 1), ("p/clip.avi", 2), ("scan.dcm", None)]
+    assert outputs(project / "images") == outputs(out / "review/1/images")
+
+
 def test_uncertainty_takes_the_doubtful_images(archive, model, tmp_path):
     qualities = {}
     for select in ("random", "uncertainty"):

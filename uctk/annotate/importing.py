@@ -22,9 +22,8 @@ from uctk.io.tables import read_by_path
 from uctk.labels.read import read_labels
 from uctk.labels.reader import resolve
 from uctk.labels.records import Labelled, Labels
-from uctk.labels.stills import Stills
+from uctk.labels.stills import clip_and_frame, frame_name
 from uctk.metrics.detection import Pair, pair_up
-from uctk.parallel import ordered_map
 from uctk.records import Item
 from uctk.settings import GroupSettings, ImportSettings, InputSettings
 
@@ -78,7 +77,7 @@ def _identified(project: Project, labels: Labels, source: PathLike) -> list[Labe
     aliases = {str(image.source): image for image in known.values() if image.frame is None} | known
     finder, proposed = Finder([*archive, *aliases]), project.proposals().keys() - project.reviewed().keys()
     problems, found = defaultdict[str, list[str]](list), dict[str, Labelled]()
-    classes = {}
+    classes, frames = {}, dict[str, tuple[Item, int]]()
     try:
         classes = match_classes(
             dict.fromkeys(s.name for i in labels.images for s in i.shapes), project.about.classes, "It"
@@ -88,6 +87,12 @@ def _identified(project: Project, labels: Labels, source: PathLike) -> list[Labe
     for image in labels.images:
         names = {aliases[name].name if name in aliases else name for name in resolve(finder, image.name)}
         names = names if len(names) < 2 else names & proposed or names  # Some tools drop the folders.
+        if not names and (still := clip_and_frame(image.name)):  # It is from `score --export-review`.
+            new = {
+                frame_name(n, still[1]): (archive[n], still[1]) for n in finder.find(still[0]) if n in archive
+            }
+            names = set(new)
+            frames |= new
         if len(names) != 1 or min(names) in found:
             problems[
                 "Labelled twice, or the name of several images:"
@@ -97,7 +102,7 @@ def _identified(project: Project, labels: Labels, source: PathLike) -> list[Labe
             continue
         name = min(names)
         try:
-            own = known.get(name) or _unnamed(archive[name])
+            own = known.get(name) or _unnamed(*frames.get(name) or (archive[name], None))
             if (own.width, own.height) != (image.width, image.height):
                 raise InputError(f"it is {own.width}x{own.height}, not {image.width}x{image.height}")
         except InputError as error:
@@ -111,28 +116,10 @@ def _identified(project: Project, labels: Labels, source: PathLike) -> list[Labe
     return list(found.values())
 
 
-def _unnamed(item: Item) -> Labelled:
-    if (scan := open_scan(item)).kind != "image":
-        raise InputError(f"it is a {scan.kind}")
-    return Labelled("", *scan.geometry.shape[::-1], source=item.name)
-
-
-def _copied_in(project: Project, images: list[Labelled]) -> list[Labelled]:
-    if all(image.name for image in images):
-        return images
-    archive = {item.name: item for item in project.archive}
-    stills = Stills(project.images, archive)
-
-    def copy(image: Labelled) -> Labelled:
-        if image.name:
-            return image
-        item = archive[str(image.source)]
-        try:
-            return replace(image, name=stills.save(item, None, next(open_scan(item).frames(1)).load()))
-        except InputError as error:
-            raise UctkError(f"Nothing was imported. {item.name}: {error}.") from error
-
-    return list(ordered_map(copy, images))
+def _unnamed(item: Item, frame: int | None) -> Labelled:
+    if (scan := open_scan(item)).kind != ("image" if frame is None else "clip"):
+        raise InputError(f"it is {'an' if scan.kind == 'image' else 'a'} {scan.kind}")
+    return Labelled("", *scan.geometry.shape[::-1], source=item.name, frame=frame)
 
 
 def _read(project: Project, source: PathLike, kind: str | None = None) -> Labels:
@@ -166,7 +153,7 @@ def start_project(
         made = Project(partial, Description(FORMAT_VERSION, os.path.abspath(images), names, inputs, groups))
         named_patients([item.name for item in made.archive], groups)
         if test:
-            tested = _copied_in(made, _identified(made, _read(made, test), test))
+            tested = made.copy_in(_identified(made, _read(made, test), test))
             made.about = replace(made.about, test=tuple(tested))
         (partial / STATE_FOLDER).mkdir()
         save(partial / PROJECT, made.about)
@@ -223,7 +210,7 @@ def import_labels(
                 f"{source} holds only the proposals, unchanged. If a person has checked them, pass --accept."
             )
         if new:
-            new = _copied_in(opened, new)
+            new = opened.copy_in(new)
             with new_folder(opened.next_folder("imports", LABELS)) as partial:
                 _keep_originals(labels, partial / "original")
                 save(partial / LABELS, new)

@@ -1,6 +1,7 @@
 """A labelling project on disk. Rounds and imports are only ever added, each whole or not at all."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,11 +11,15 @@ from typing import TypeVar
 
 import filelock
 import msgspec
+from msgspec.structs import replace
 
-from uctk.errors import UctkError
+from uctk.errors import InputError, UctkError
 from uctk.io.discover import discover
 from uctk.io.files import STATE_FOLDER, PathLike, atomic
+from uctk.io.scans import open_scan
 from uctk.labels.records import Labelled, Labels
+from uctk.labels.stills import Stills
+from uctk.parallel import ordered_map
 from uctk.records import Item
 from uctk.settings import GroupSettings, InputSettings
 from uctk.spec import Record
@@ -99,6 +104,31 @@ class Project:
                 f"correct `archive` in {self.root / PROJECT}."
             )
         return discover(self.about.archive, self.about.inputs).items
+
+    def copy_in(self, images: list[Labelled]) -> list[Labelled]:
+        """The images in order, after those with only a source have been saved in `images` and named."""
+        wanted = defaultdict[str, set[int | None]](set)
+        for image in (image for image in images if not image.name):
+            wanted[str(image.source)].add(image.frame)
+        archive = {item.name: item for item in self.archive} if wanted else {}
+        stills = Stills(self.images, archive)
+
+        def copy(source: str) -> dict[int | None, str]:
+            indices = {frame or 0: frame for frame in wanted[source]}
+            try:
+                frames = (frame for frame in open_scan(archive[source]).frames(1) if frame.index in indices)
+                names = {
+                    indices[frame.index]: stills.save(archive[source], indices[frame.index], frame.load())
+                    for frame in itertools.islice(frames, len(indices))
+                }
+                if len(names) < len(indices):
+                    raise InputError(f"it has no frame {max(indices)}")
+            except InputError as error:
+                raise UctkError(f"Nothing was stored. {source}: {error}.") from error
+            return names
+
+        saved = dict(zip(wanted, ordered_map(copy, wanted), strict=True))
+        return [replace(i, name=i.name or saved[str(i.source)][i.frame]) for i in images]
 
     def folders(self, kind: str, finished_by: str) -> list[Path]:
         """Of the rounds, imports or models, oldest first."""

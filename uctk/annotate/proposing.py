@@ -1,23 +1,18 @@
 """The step that sends a batch out."""
 
-import itertools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from uctk.annotate.annotators import open_annotator
-from uctk.annotate.choosing import Candidate, Chooser
+from uctk.annotate.choosing import Chooser
 from uctk.annotate.project import PROPOSALS, Project, Round, save
 from uctk.annotate.status import write_status
 from uctk.errors import UctkError
 from uctk.io.files import PathLike, new_folder
-from uctk.io.scans import open_scan
 from uctk.labels.records import Labelled
-from uctk.labels.stills import Stills
 from uctk.labels.write import redrawn, write_labels
-from uctk.parallel import Progress, ordered_map, silent
+from uctk.parallel import Progress, silent
 from uctk.settings import ProposeSettings, RuntimeSettings
 
 log = logging.getLogger(__name__)
@@ -30,23 +25,6 @@ class Batch:
     proposals: list[Labelled]
 
 
-def _copy_in(project: Project, chosen: list[Candidate]) -> list[Labelled]:
-    stills = Stills(project.images, (item.name for item in project.archive))
-
-    def copy(own: list[Candidate]) -> list[Labelled]:
-        item, wanted = own[0].item, {candidate.proposal.frame or 0: candidate.proposal for candidate in own}
-        frames = (
-            frame for frame in open_scan(item).frames(project.about.inputs.stride) if frame.index in wanted
-        )
-        return [
-            replace(wanted[frame.index], name=stills.save(item, wanted[frame.index].frame, frame.load()))
-            for frame in itertools.islice(frames, len(wanted))
-        ]
-
-    by_input = itertools.groupby(sorted(chosen, key=lambda c: c.item.name), lambda c: c.item.name)
-    return [image for images in ordered_map(copy, (list(own) for _, own in by_input)) for image in images]
-
-
 def propose_batch(
     project: PathLike,
     settings: ProposeSettings = ProposeSettings(),
@@ -56,6 +34,8 @@ def propose_batch(
     progress: Progress = silent,
 ) -> Batch:
     """Pick images that are new to the project, and pre-annotate them with `model` or its latest one."""
+    if runtime.adaptive:
+        log.warning("Every image gets all passes: a proposal has no status that one pass could settle.")
     with Project.open(project) as opened:
         latest, trained = next(reversed(opened.models().items()), (None, None))
         path = Path(model) if model else latest and latest / "run" / "model.onnx"
@@ -74,7 +54,8 @@ def propose_batch(
         drawn = [shape for image in opened.reviewed().values() for shape in image.shapes]
         kind = settings.shapes or ("boxes" if drawn and all(shape.is_box for shape in drawn) else None)
         proposals = sorted(
-            (redrawn(image, kind) for image in _copy_in(opened, chosen)), key=lambda i: i.quality
+            (redrawn(image, kind) for image in opened.copy_in([c.proposal for c in chosen])),
+            key=lambda i: i.quality,
         )
         folder = opened.next_folder("rounds", PROPOSALS)
         with new_folder(folder) as partial:

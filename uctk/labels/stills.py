@@ -1,5 +1,6 @@
 """Frames as plain image files, which is all that labelling tools open."""
 
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterable
@@ -9,6 +10,16 @@ from uctk.io.files import atomic, write_image
 from uctk.io.image import open_image
 from uctk.io.scans import split_name
 from uctk.records import Bytes, Item
+
+
+def frame_name(clip: str, frame: int) -> str:
+    return f"{clip}_{frame:06d}.png"
+
+
+def clip_and_frame(name: str) -> tuple[str, int] | None:
+    """The reverse of `frame_name`. Some formats drop the extension."""
+    found = re.fullmatch(r"(.+)_(\d{6})(\.\w+)?", name)
+    return (found[1], int(found[2])) if found else None
 
 
 class Stills:
@@ -33,6 +44,6 @@ class Stills:
             with atomic(self.folder / item.name) as partial:
                 shutil.copyfile(item.path, partial)
             return item.name
-        name = f"{item.name}.png" if frame is None else f"{item.name}_{frame:06d}.png"
+        name = f"{item.name}.png" if frame is None else frame_name(item.name, frame)
         write_image(self.folder / name, pixels)
         return name

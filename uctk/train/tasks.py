@@ -77,7 +77,10 @@ class Lineage:
     def read(run: Path) -> "Lineage":
         path = run / STATE_FOLDER / "tasks.json"
         if not path.exists():
-            raise UctkError(f"{run} is not a finished run of `uctk train` or `uctk adapt`.")
+            raise UctkError(
+                f"{run} is not a finished run of `uctk train` or `uctk adapt`. To make one of your own "
+                "checkpoint, run `uctk train` on its data with --init."
+            )
         stored = json.loads(path.read_bytes())
         if stored["format_version"] != FORMAT_VERSION:
             raise UctkError(f"{run} has format version {stored['format_version']}. Upgrade uctk.")

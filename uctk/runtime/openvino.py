@@ -118,7 +118,7 @@ def _start_from(model: Any, names: Sequence[str]) -> None:
         model.add_parameters([given])
 
 
-def _options(plan: Plan, streams: int) -> dict[str, Any]:
+def options(plan: Plan, streams: int) -> dict[str, Any]:
     return {
         "INFERENCE_PRECISION_HINT": "f32",  # Left alone, OpenVINO takes bf16 where the CPU has it.
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
@@ -143,17 +143,17 @@ def compile_graph(plan: Plan, streams: int, gives: Sequence[str] = (), takes: Se
             _broadcast_in_four_dimensions(node)
         elif kind == "DepthToSpace" and plan.model.spec.precision == "int8":
             _shuffle_by_rows(node)
-    return core.compile_model(model, "CPU", _options(plan, streams))
+    return core.compile_model(model, "CPU", options(plan, streams))
 
 
 def _cached_graph(plan: Plan, streams: int, gives: Sequence[str] = (), takes: Sequence[str] = ()) -> Any:
     """Loading a compiled graph takes a third of the time of compiling it, or less."""
-    core, options = ov.Core(), _options(plan, streams)
+    core, given = ov.Core(), options(plan, streams)
     machine = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
     graph = plan.model.graph_hash, plan.shapes, plan.outputs, gives, takes
-    name = f"{cache.key(__version__, ov.__version__, machine, cores(), options, graph)}.openvino"
+    name = f"{cache.key(__version__, ov.__version__, machine, cores(), given, graph)}.openvino"
     with contextlib.suppress(OSError, RuntimeError):  # It is absent or damaged.
-        return core.import_model(cache.read(name), "CPU", options)
+        return core.import_model(cache.read(name), "CPU", given)
     compiled = compile_graph(plan, streams, gives, takes)
     with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
         cache.write(name, compiled.export_model().getbuffer())

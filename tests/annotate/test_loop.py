@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from PIL import Image
 
 import uctk
 from tests.support import TINY, cli, outputs, save, small_phantom, table, write_dicom, write_video
@@ -108,6 +109,7 @@ def test_yolo_trains_in_our_loop_and_proposes_without_torch(project, tmp_path):
         annotator="yolo", size=(64,), epochs=25, batch_size=4, learning_rate=3e-3, augment=("none",)
     )
     folder = uctk.retrain(project, recipe)
+    assert Image.open.__module__ == "PIL.Image"
     assert json.loads((folder / "validation/metrics.json").read_bytes())["found"] >= 0.5
     script = "import sys, uctk; sys.modules['torch'] = None\n"
     script += "print(sum(len(i.shapes) for i in uctk.propose_batch(sys.argv[1]).proposals))"

@@ -53,10 +53,10 @@ def _read_still(path: Path) -> Bytes:
         if not (deep and picture.mode == "RGB" and picture.format != "BMP"):
             return _pixels(picture)
     # Pillow keeps only the high byte of 16-bit colour, which leaves 4 bits of a 12-bit picture.
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
     if pixels is None:
         raise OSError("the image data is damaged or truncated")
-    return to_uint8(pixels)
+    return to_uint8(pixels[..., ::-1])  # OpenCV 4.12's own RGB mode garbles 16-bit TIFF.
 
 
 def _read_pages(path: Path, stride: int) -> Iterator[Frame]:

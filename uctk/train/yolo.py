@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torchvision.ops import box_convert, box_iou
 
@@ -98,6 +99,15 @@ def _export(network: Any, spec: Spec, images: Tensor) -> ModelFile:
     return model
 
 
+def _import_ultralytics() -> ModuleType:
+    """It replaces Pillow's `open` with one that reaches for a HEIF plugin whenever a file is damaged."""
+    plain = Image.open
+    try:
+        return require("ultralytics.nn.tasks", "train,yolo", "The YOLO pre-annotator")
+    finally:
+        Image.open = plain
+
+
 def train_detector(
     data: Path,
     output: Path,
@@ -108,7 +118,7 @@ def train_detector(
     progress: Progress,
 ) -> None:
     """From random weights, as in the paper, or from those of `settings.init`."""
-    tasks = require("ultralytics.nn.tasks", "train,yolo", "The YOLO pre-annotator")
+    tasks = _import_ultralytics()
     if any(side % _STRIDE for side in settings.size):
         raise UctkError(f"YOLO needs a size that {_STRIDE} divides.")
     dataset = load_dataset([data], [masks], settings, inputs, progress)

@@ -23,7 +23,7 @@ def run(label: str, *arguments: object) -> tuple[float, float]:
     timer = Timer()
     with timer("wall"):
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if os.waitstatus_to_exitcode(status) not in (0, 1):  # 1: some inputs are `error` rows
+    if status:
         sys.exit(f"{label} failed")
     return timer.seconds["wall"], usage.ru_maxrss / 1024
 

@@ -30,8 +30,7 @@ Device = Literal["auto", "cpu", "cuda"]
 LabelFormat = Literal["coco", "yolo", "voc", "cvat", "labelme", "label-studio", "masks"]
 ShapeKind = Literal["masks", "polygons", "boxes"]
 Augmentations = Annotated[
-    tuple[Literal["basic", "ultrasound", "scanner", "faint", "none"], ...],
-    "Sets of augmentations.",
+    tuple[Literal["basic", "ultrasound", "scanner", "faint", "none"], ...], "Sets of augmentations."
 ]
 Keep = Annotated[Literal["last", "best"], "The epoch whose weights are kept. `best` flatters validation."]
 BufferSize = Annotated[

@@ -26,7 +26,6 @@ _FRAMES_TRIED = 4  # for each that a clip may give
 
 @dataclass
 class Candidate:
-    item: Item
     proposal: Labelled
     signature: Array
     features: Array
@@ -73,7 +72,7 @@ class Chooser:
             shapes, features = self._annotator(pixels, scan.geometry) if self._annotator else ([], own)
             kept = tuple(shape for shape in shapes if (shape.score or 0) >= self._min_score)
             proposal = Labelled("", *scan.geometry.shape[::-1], kept, True, item.name, index)
-            found.append(Candidate(item, proposal, own, features, self._patients[item.name]))
+            found.append(Candidate(proposal, own, features, self._patients[item.name]))
         return found
 
     def _candidates(self) -> Iterator[Candidate]:

@@ -1,6 +1,7 @@
 """A labelling project on disk. Rounds and imports are only ever added, each whole or not at all."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -116,7 +117,8 @@ class Project:
         def copy(source: str) -> dict[int | None, str]:
             indices = {frame or 0: frame for frame in wanted[source]}
             try:
-                frames = (frame for frame in open_scan(archive[source]).frames(1) if frame.index in indices)
+                decoded = open_scan(archive[source]).frames(math.gcd(*indices) or 1)
+                frames = (frame for frame in decoded if frame.index in indices)
                 names = {
                     indices[frame.index]: stills.save(archive[source], indices[frame.index], frame.load())
                     for frame in itertools.islice(frames, len(indices))

@@ -147,7 +147,7 @@ def compile_graph(plan: Plan, streams: int, gives: Sequence[str] = (), takes: Se
 
 
 def _cached_graph(plan: Plan, streams: int, gives: Sequence[str] = (), takes: Sequence[str] = ()) -> Any:
-    """Loading a compiled graph takes a third of the time of compiling it, or less."""
+    """Loading a compiled graph takes a fraction of the time of compiling it."""
     core, given = ov.Core(), options(plan, streams)
     machine = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
     graph = plan.model.graph_hash, plan.shapes, plan.outputs, gives, takes

@@ -138,12 +138,13 @@ def load_dataset(
                     areas.append(np.bincount(frame[-1].ravel(), minlength=MAX_CLASSES + 1))
                 items.append(item)
         _refuse(problems)
-        last = int(np.flatnonzero(np.any(areas, 0)).max(initial=0))
+        counts = np.array(areas)
+        last = int(np.flatnonzero(counts.any(0)).max(initial=0))
         if shape is None or not last:
             raise UctkError("Every mask is empty, so there is nothing to learn.")
         store.flush()
         mapped = np.memmap(store, np.uint8, "r", shape=(len(owner), *shape))
-    return Dataset(items, mapped, np.array(owner), np.array(areas)[:, : (classes or last) + 1], names)
+    return Dataset(items, mapped, np.array(owner), counts[:, : (classes or last) + 1].copy(), names)
 
 
 def copies(present: Array) -> Array:

@@ -10,7 +10,7 @@ import experiment as ex
 import numpy as np
 
 import uctk
-from uctk.io.tables import write_table
+from uctk.data.tables import write_table
 from uctk.settings import CalibrateSettings, InputSettings, TrainSettings
 
 PARTS = dict.fromkeys(("dice", "ce", "prostate", "brain", "joint"), True)

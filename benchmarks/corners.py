@@ -18,13 +18,13 @@ import numpy as np
 from scale import run
 
 import uctk
-from uctk.io.files import write_image
-from uctk.labels.read import FORMATS
-from uctk.labels.records import Labelled, Labels
-from uctk.labels.write import write_labels
+from uctk.core.files import write_image
+from uctk.data.annotations.read import FORMATS
+from uctk.data.annotations.records import Labelled, Labels
+from uctk.data.annotations.write import write_labels
+from uctk.data.shapes import Shape, ellipse
+from uctk.data.simulate import phantom
 from uctk.settings import ExportSettings
-from uctk.shapes import Shape, ellipse
-from uctk.simulate import phantom
 
 IMAGES, SHAPES = 10_000, 5
 

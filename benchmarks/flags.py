@@ -16,14 +16,14 @@ import numpy as np
 from uctk.calibrate import fit, guarantee
 from uctk.calibrate.folds import out_of_fold
 from uctk.calibrate.run import measure
-from uctk.io.discover import discover
-from uctk.io.modelfile import ModelFile
+from uctk.core.calibration import Calibration
+from uctk.core.model_file import ModelFile
+from uctk.data.datasets.discover import discover
+from uctk.inference.model import Model
+from uctk.inference.ood import GRAPH_OUTPUT, OodDetector
+from uctk.inference.quality import ReviewRule, predict_dice
 from uctk.metrics import ranking
-from uctk.ood import GRAPH_OUTPUT, Detector
-from uctk.predict import Model
-from uctk.review import Rule, predict_dice
 from uctk.settings import CalibrateSettings, InputSettings, ReviewSettings
-from uctk.spec import Calibration
 
 SETS = ("busi", "breast", "ddti", "hc18")
 SPLITS = 200
@@ -43,31 +43,38 @@ def measured(model, folder, cache):
 def calibrated(cases, groups, settings):
     """The fits of `uctk calibrate`, without the temperature, which no decision uses."""
     cases, everything = copy.deepcopy(cases), np.ones(len(cases), bool)
-    reference, strange = fit.score_strangeness(cases, groups, everything, settings)
-    found = fit.fit_class(0, cases, groups, everything, strange, settings)
+    reference, is_ood = fit.score_ood(cases, groups, everything, settings)
+    found = fit.fit_class(0, cases, groups, everything, is_ood, settings)
     return Calibration(
-        "", 0, 1, settings.min_dice, settings.risk, 0.95, {cases[0].scores[0].name: found.fit}, reference
+        "",
+        0,
+        1,
+        settings.min_dice,
+        settings.risk,
+        0.95,
+        {cases[0].scores[0].class_name: found.fit},
+        reference,
     )
 
 
 def decided(calibration, cases):
-    detector, rule = Detector.stored(calibration.ood), Rule(ReviewSettings(), calibration)
+    detector, rule = OodDetector.stored(calibration.ood), ReviewRule(ReviewSettings(), calibration)
     for case in cases:
         scores = copy.copy(case.scores[0])
         scores.ood_score = detector.score(case.descriptors[detector.method][0])
-        if scores.coverage:
-            predict_dice(scores, calibration.quality[scores.name])
+        if scores.area_fraction:
+            predict_dice(scores, calibration.quality[scores.class_name])
         rule.apply(scores)
         yield scores
 
 
 def predicted_dice(model, cases, groups):
-    findings = fit.fit_all(model, copy.deepcopy(cases), groups, CalibrateSettings())
+    report = fit.fit_all(model, copy.deepcopy(cases), groups, CalibrateSettings())
     print(
-        f"temperature {findings.calibration.temperature:.2f}, "
-        f"held-out NLL {findings.nll[0]:.4f} -> {findings.nll[1]:.4f}"
+        f"temperature {report.calibration.temperature:.2f}, "
+        f"held-out NLL {report.nll[0]:.4f} -> {report.nll[1]:.4f}"
     )
-    (found,) = findings.classes.values()
+    (found,) = report.classes.values()
     for row in found.table:
         print(f"  {row.score:20} excess AURC {row.excess_aurc:.4f}  AUROC {row.auroc:.3f}  MAE {row.mae:.3f}")
     print("  chosen:", found.fit.score)
@@ -100,15 +107,15 @@ def risk_control(name, cases, groups):
         distinct = np.random.default_rng(seed).permutation(np.unique(groups))
         held = np.isin(groups, distinct[: len(distinct) // 3])
         own = copy.deepcopy([cases[i] for i in np.flatnonzero(~held)])
-        reference, strange = fit.score_strangeness(own, groups[~held], np.ones(len(own), bool), options[0])
-        detector, rest = Detector.stored(reference), [cases[i] for i in np.flatnonzero(held)]
+        reference, is_ood = fit.score_ood(own, groups[~held], np.ones(len(own), bool), options[0])
+        detector, rest = OodDetector.stored(reference), [cases[i] for i in np.flatnonzero(held)]
         familiar = np.array(
             [detector.score(c.descriptors[detector.method][0]) <= reference.threshold for c in rest]
         )
         entropy = np.array([case.scores[0].segment_entropy for case in rest], float)
         for settings in options:
             tested = fit.certifying_cases(
-                0, own, groups[~held], np.ones(len(own), bool), strange, settings.min_dice
+                0, own, groups[~held], np.ones(len(own), bool), is_ood, settings.min_dice
             )
             confidence = np.array([-own[i].scores[0].segment_entropy for i in tested])
             found = guarantee.certify(confidence, dice[~held][tested] < settings.min_dice, settings.risk)
@@ -130,7 +137,7 @@ def out_of_distribution(sets, side):
     for method in GRAPH_OUTPUT:
         frames = [cases[i].descriptors[method] for i in own]
         reference = fit.fit_ood(method, frames, groups[own], np.ones(len(own), bool))[0]
-        detector = Detector.stored(reference)
+        detector = OodDetector.stored(reference)
         home = np.array([detector.score(cases[i].descriptors[method][0]) for i in held])
         line = f"  {method}: flags {np.mean(home > reference.threshold):.1%} of held-out BUSI; AUROC"
         for name in SETS[1:]:

@@ -12,9 +12,9 @@ import experiment as ex
 import numpy as np
 
 import uctk
-from uctk.duplicates import independent_groups
-from uctk.labels.write import write_labels
-from uctk.records import Item
+from uctk.data.annotations.write import write_labels
+from uctk.data.datasets.item import Item
+from uctk.data.datasets.patients import independent_groups
 from uctk.settings import GroupSettings, ProposeSettings, RetrainSettings
 
 ROUNDS = 5

@@ -9,14 +9,14 @@ from collections import Counter
 
 import numpy as np
 
-from uctk.io.modelfile import ModelFile
-from uctk.runtime import openvino as backend
-from uctk.runtime.plan import Plan
+from uctk.core.model_file import ModelFile
+from uctk.inference.backends import openvino as backend
+from uctk.inference.backends.session import SessionConfig
 
 ov, ops = backend.ov, backend.ops
 ROUNDS = 20
 OPTIONS = backend.options
-backend.options = lambda plan, streams: OPTIONS(plan, streams) | {"PERF_COUNT": True}
+backend.options = lambda config, streams: OPTIONS(config, streams) | {"PERF_COUNT": True}
 
 
 def profile(compiled, inputs):
@@ -35,7 +35,7 @@ def profile(compiled, inputs):
     return {kind: (1000 * own, work[kind]) for kind, own in seconds.items()}
 
 
-def peak(plan, precision):
+def peak(config, precision):
     """Multiply-adds a millisecond in the convolution that suits the core best: wide, and in its cache."""
     x = image = ops.parameter([1, 256, 34, 34], np.float32)
     weights = ops.constant(np.random.default_rng(0).uniform(-1, 1, (256, 256, 3, 3)).astype(np.float32))
@@ -43,7 +43,7 @@ def peak(plan, precision):
         x = ops.fake_quantize(x, *map(np.float32, (0, 1, 0, 1)), 256)
         weights = ops.fake_quantize(weights, *map(np.float32, (-1, 1, -1, 1)), 255)
     model = ov.Model([ops.convolution(x, weights, [1, 1], [0, 0], [0, 0], [1, 1])], [image])
-    compiled = ov.Core().compile_model(model, "CPU", backend.options(plan, 1))
+    compiled = ov.Core().compile_model(model, "CPU", backend.options(config, 1))
     found = (profile(compiled, [np.ones(image.shape, np.float32)])[f"{precision} dense"] for _ in range(5))
     return max(work / time for time, work in found)
 
@@ -51,10 +51,10 @@ def peak(plan, precision):
 def main(path):
     file = ModelFile.read(path)
     for passes in (file.spec.passes, 1):
-        plan = Plan(file, passes, threads=1)
-        peaks = {precision: peak(plan, precision) for precision in ("fp32", "int8")}
+        config = SessionConfig(file, passes, threads=1)
+        peaks = {precision: peak(config, precision) for precision in ("fp32", "int8")}
         print(f"{passes} pass(es). Peak GMAC/s:", {name: round(rate / 1e6) for name, rate in peaks.items()})
-        for kind, (time, work) in sorted(profile(backend.compile_graph(plan, 1), plan.blank()).items()):
+        for kind, (time, work) in sorted(profile(backend.compile_graph(config, 1), config.blank()).items()):
             share = f", {work / 1e9:.2f} GMAC, {work / time / peaks[kind[:4]]:.0%} of peak" if work else ""
             print(f"  {kind}: {time:.1f} ms{share}")
 

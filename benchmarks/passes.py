@@ -9,8 +9,8 @@ import experiment as ex
 import numpy as np
 
 import uctk
+from uctk.core.parallel import Timer
 from uctk.metrics.ranking import DIRECTIONS, auroc, excess_aurc
-from uctk.parallel import Timer
 
 MIN_DICE, ROUNDS = 0.7, 100
 

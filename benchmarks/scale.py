@@ -12,9 +12,9 @@ from pathlib import Path
 
 import cv2
 
-from uctk.io.files import write_image
-from uctk.parallel import Timer
-from uctk.simulate import phantom
+from uctk.core.files import write_image
+from uctk.core.parallel import Timer
+from uctk.data.simulate import phantom
 
 
 def run(label: str, *arguments: object) -> tuple[float, float]:

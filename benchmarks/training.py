@@ -15,10 +15,10 @@ import uctk  # noqa: F401  (first, to turn telemetry off)
 import segmentation_models_pytorch as smp
 import torch
 
-from uctk.augment import augment
-from uctk.duplicates import similar_pairs
+from uctk.core.parallel import Timer, ordered_map, silent
+from uctk.data.augment import augment
+from uctk.data.datasets.duplicates import similar_pairs
 from uctk.nn.graph import rewritten
-from uctk.parallel import Timer, ordered_map, silent
 from uctk.settings import AdaptSettings, InputSettings, TrainSettings
 from uctk.train import run
 from uctk.train.data import Batches, load_dataset
@@ -83,14 +83,14 @@ def main(folder: str) -> None:
     data = load_dataset([folder], (), settings, InputSettings(unpaired="skip"), silent)
     spec, batches = run.describe(data, settings), Batches(data, np.arange(IMAGES), settings, 0)
     trainer = Trainer(run.new_network(spec, "none"), run.objective(spec, settings, data), settings)
-    ways = {
+    methods = {
         "plain": plain_loop(torch.tensor(data.frames[:IMAGES]), settings),
         "uctk": lambda: trainer.epoch(batches, 0, silent),
     }
-    for turn, (name, epoch) in itertools.product(range(1 + ROUNDS), ways.items()):
+    for turn, (name, epoch) in itertools.product(range(1 + ROUNDS), methods.items()):
         with timer(name if turn else "warm-up"):
             epoch()
-    for name in ways:
+    for name in methods:
         print(f"{name}: {ROUNDS * IMAGES / timer.seconds[name]:.1f} training images a second")
 
     continual_step(data, spec)

@@ -1,9 +1,14 @@
+import os
+import shutil
+from pathlib import Path
+
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 import uctk  # first, so that telemetry is off before any runtime loads
 from tests.support import SHARED, TINY, random_smp, write_phantoms
-from uctk.runtime.gpu import find_gpu
+from uctk.inference.backends.gpu import find_gpu
 from uctk.settings import ExportSettings, TrainSettings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -36,21 +41,46 @@ def phantoms(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory):
+def built(tmp_path_factory):
+    """Gives a folder that `make` has filled, once for all workers. Tests must not change it.
+
+    Set UCTK_TEST_MODELS to a folder to keep the models from one run of the tests to the next.
+    """
+    base = tmp_path_factory.getbasetemp()
+    shared_base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    root = Path(os.environ.get("UCTK_TEST_MODELS") or shared_base / "models")
+
+    def build(name, make):
+        folder, done = root / name, root / f"{name}.done"
+        with FileLock(root / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(folder)
+                done.touch()
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def trained(built):
     """A small run that has really learned the simulated lesions."""
-    root = tmp_path_factory.mktemp("trained")
-    recipe = TrainSettings(
-        **TINY,
-        size=(64,),
-        epochs=25,
-        learning_rate=1e-2,
-        augment=("none",),
-        classes=("lesion",),
-        exemplars="entropy",
-        device="cpu",
-    )
-    uctk.train_model(write_phantoms(root / "data", range(200, 260)), root / "run", recipe)
-    return root / "run"
+
+    def make(root):
+        recipe = TrainSettings(
+            **TINY,
+            size=(64,),
+            epochs=25,
+            learning_rate=1e-2,
+            augment=("none",),
+            classes=("lesion",),
+            exemplars="entropy",
+            device="cpu",
+        )
+        uctk.train_model(write_phantoms(root / "data", range(200, 260)), root / "run", recipe)
+
+    return built("trained", make) / "run"
 
 
 @pytest.fixture(scope="session")
@@ -59,42 +89,47 @@ def model(trained):
 
 
 @pytest.fixture(scope="session")
-def reduced(trained, tmp_path_factory):
+def reduced(built, trained):
     """The trained model in fp16 and in int8."""
-    root = tmp_path_factory.mktemp("reduced")
-    images = str(write_phantoms(root / "images", [seed for seed in range(300, 340) if seed % 4]))
-    for precision in ("fp16", "int8"):
-        uctk.export_model(
-            trained, root / f"{precision}.onnx", ExportSettings(precision=precision, images=images)
-        )
+
+    def make(root):
+        images = str(write_phantoms(root / "images", [seed for seed in range(300, 340) if seed % 4]))
+        for precision in ("fp16", "int8"):
+            settings = ExportSettings(precision=precision, images=images)
+            uctk.export_model(trained, root / f"{precision}.onnx", settings)
+
+    root = built("reduced", make)
     return {precision: root / f"{precision}.onnx" for precision in ("fp16", "int8")}
 
 
 @pytest.fixture(scope="session")
-def calibrated(model, tmp_path_factory):
-    root = tmp_path_factory.mktemp("calibrated")
-    uctk.calibrate_model(write_phantoms(root / "data", range(400, 520)), root / "model.onnx", model)
-    return root / "model.onnx"
+def calibrated(built, model):
+    def make(root):
+        uctk.calibrate_model(write_phantoms(root / "data", range(400, 520)), root / "model.onnx", model)
+
+    return built("calibrated", make) / "model.onnx"
 
 
 @pytest.fixture(scope="session")
-def multiclass(tmp_path_factory):
-    """Random weights: three colour channels, two classes, and a grid that is not square."""
-    root = tmp_path_factory.mktemp("multiclass")
-    random_smp(classes=3).save_pretrained(root / "saved")
-    uctk.export_model(
-        root / "saved", root / "model.onnx", ExportSettings(size=(64, 96), classes=("a", "=b"), passes=4)
-    )
-    return root / "model.onnx"
+def multiclass(built):
+    """Random weights: three colour channels, two classes, and an input that is not square."""
+
+    def make(root):
+        random_smp(classes=3).save_pretrained(root / "saved")
+        settings = ExportSettings(size=(64, 96), classes=("a", "=b"), passes=4)
+        uctk.export_model(root / "saved", root / "model.onnx", settings)
+
+    return built("multiclass", make) / "model.onnx"
 
 
 @pytest.fixture(scope="session")
-def ensemble(tmp_path_factory):
+def ensemble(built):
     """Two random members with flips and no dropout, so four passes."""
-    root = tmp_path_factory.mktemp("ensemble")
-    for seed in (1, 2):
-        random_smp(seed=seed, in_channels=1).save_pretrained(root / str(seed))
-    uctk.export_model(
-        [root / "1", root / "2"], root / "model.onnx", ExportSettings(size=(64,), dropout=0, flips=True)
-    )
-    return root / "model.onnx"
+
+    def make(root):
+        for seed in (1, 2):
+            random_smp(seed=seed, in_channels=1).save_pretrained(root / str(seed))
+        settings = ExportSettings(size=(64,), dropout=0, flips=True)
+        uctk.export_model([root / "1", root / "2"], root / "model.onnx", settings)
+
+    return built("ensemble", make) / "model.onnx"

@@ -6,9 +6,9 @@ from click.testing import CliRunner
 from PIL import Image
 
 from uctk.cli import main
-from uctk.io.scans import open_scan
-from uctk.records import Item
-from uctk.simulate import phantom
+from uctk.data.datasets.item import Item
+from uctk.data.readers.scans import open_scan
+from uctk.data.simulate import phantom
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"

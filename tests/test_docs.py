@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import uctk
 from tests.support import ENCODER, ROOT, cli, write_phantoms
 from uctk.cli import main
-from uctk.labels.write import write_labels
-from uctk.runtime.gpu import find_gpu
+from uctk.data.annotations.write import write_labels
+from uctk.inference.backends.gpu import find_gpu
 
 PAGES = [ROOT / "README.md", ROOT / "export/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NETWORK = ["--encoder", ENCODER, "--size", 64]

@@ -13,12 +13,12 @@ from PIL import Image
 import uctk
 from tests.support import TINY, cli, outputs, save, small_phantom, table, write_dicom, write_video
 from uctk.annotate.project import Project
-from uctk.labels.read import FORMATS
-from uctk.labels.records import Labelled, Labels
-from uctk.labels.write import write_labels
+from uctk.data.annotations.read import FORMATS
+from uctk.data.annotations.records import Labelled, Labels
+from uctk.data.annotations.write import write_labels
+from uctk.data.shapes import Shape
 from uctk.nn.checkpoint import read_tensors
 from uctk.settings import ImportSettings, ProposeSettings, RetrainSettings
-from uctk.shapes import Shape
 
 CLASSES = ["3", "4A"]
 

@@ -6,13 +6,13 @@ import uctk
 from tests.support import cli, save, small_phantom, table, write_phantoms
 from uctk.calibrate import fit, guarantee, quality, temperature
 from uctk.calibrate.cases import Case
-from uctk.io.modelfile import ModelFile
+from uctk.core.calibration import Calibration
+from uctk.core.model_file import ModelFile
+from uctk.core.records import ModelOutputs, Scores
+from uctk.inference.ood import OodDetector, descriptor
+from uctk.inference.quality import ReviewRule, predict_dice
 from uctk.metrics.ranking import auroc
-from uctk.ood import Detector, descriptor
-from uctk.records import Pooled, Scores
-from uctk.review import Rule, predict_dice
 from uctk.settings import CalibrateSettings, ReviewSettings
-from uctk.spec import Calibration
 
 IMAGE = small_phantom(1)[0]
 
@@ -54,7 +54,13 @@ def synthetic(count, seed, telling="segment_entropy"):
     for index in range(count):
         doubt, scores = (
             rng.random(),
-            Scores("a", **{name: rng.uniform(0.1, 0.6) for name in quality.COMBINED}),
+            Scores(
+                "a",
+                **{
+                    name.replace("coverage", "area_fraction"): rng.uniform(0.1, 0.6)
+                    for name in quality.COMBINED
+                },
+            ),
         )
         scores.segment_entropy = 0.3 * doubt + 0.3 * rng.random()
         setattr(scores, telling, 0.6 * doubt if telling == "segment_entropy" else 1 - 0.6 * doubt)
@@ -78,7 +84,7 @@ def test_fits_hold_on_new_cases(telling, count):
         ("segment_entropy", 300) if count == 300 else ("predicted_dice", 600)
     )
     rule, new = (
-        Rule(ReviewSettings(), Calibration("", 1, 1, 0.7, 0.1, 0.95, {"a": found}, None)),
+        ReviewRule(ReviewSettings(), Calibration("", 1, 1, 0.7, 0.1, 0.95, {"a": found}, None)),
         synthetic(2000, 1, telling),
     )
     for case in new:
@@ -107,7 +113,7 @@ def test_copies_of_one_case_certify_nothing():
 def test_the_spectral_signature_is_that_of_the_maps_singular_values():
     feature_map = np.random.default_rng(0).random((500, 8))
     expected = np.log(np.linalg.svd(feature_map / 500**0.5)[1][::-1])
-    found = descriptor("spectral", Pooled(*[None] * 5, gram=feature_map.T @ feature_map / 500))
+    found = descriptor("spectral", ModelOutputs(*[None] * 5, gram=feature_map.T @ feature_map / 500))
     assert found == pytest.approx(expected / np.linalg.norm(expected), abs=1e-5)
 
 
@@ -117,7 +123,7 @@ def test_a_reference_flags_a_twentieth_of_its_own_kind(method):
     mixing = rng.standard_normal((5, 60))
     draw = lambda n: rng.standard_normal((n, 5)) @ mixing + 0.1 * rng.standard_normal((n, 60))  # noqa: E731
     reference, _ = fit.fit_ood(method, list(draw(300)[:, None]), np.arange(300), np.ones(300, bool))
-    detector = Detector.stored(reference)
+    detector = OodDetector.stored(reference)
     home, away = (np.array([detector.score(v) for v in vectors]) for vectors in (draw(1000), draw(200) + 2))
     assert 0.015 < np.mean(home > reference.threshold) < 0.09
     assert auroc(np.hstack([home, away]), np.arange(1200) >= 1000) > 0.97

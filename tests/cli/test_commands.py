@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from tests.support import cli, table
-from uctk import doctor
 from uctk.cli import main
+from uctk.tools import doctor
 
 WITHOUT_TORCH_OR_NETWORK = """
 import os, sys
@@ -114,16 +114,19 @@ def test_bench_runs_on_torch_alone(model, phantoms):
 def test_the_baselines_do_the_same_job(trained, model):
     import numpy as np
 
-    from uctk.bench import baselines
-    from uctk.io.modelfile import ModelFile
-    from uctk.runtime.openvino import open_runtime
-    from uctk.runtime.plan import Plan
-    from uctk.simulate import probe_images
+    from uctk.core.model_file import ModelFile
+    from uctk.data.simulate import probe_images
+    from uctk.inference.backends.openvino import open_runtime
+    from uctk.inference.backends.session import SessionConfig
+    from uctk.tools.bench import baselines
 
-    plan, images = Plan(ModelFile.read(model), 4, batch=2), probe_images(2, 1, (64, 64))
-    network, expected = baselines.plain_network(plan.model.spec, trained), open_runtime(plan).lanes[0](images)
-    ways = [
-        baselines.in_torch(baselines.Plain(network, tiled), plan.dropout, "cpu") for tiled in (False, True)
+    config, images = SessionConfig(ModelFile.read(model), 4, batch=2), probe_images(2, 1, (64, 64))
+    network, expected = (
+        baselines.plain_network(config.model.spec, trained),
+        open_runtime(config).streams[0](images),
+    )
+    methods = [
+        baselines.in_torch(baselines.Plain(network, tiled), config.dropout, "cpu") for tiled in (False, True)
     ]
-    for way in (*ways, *baselines.tiled_onnx(network, plan, "cpu").values()):
-        assert np.abs(way(images)[1] - expected["entropy"]).max() < 1e-3
+    for method in (*methods, *baselines.tiled_onnx(network, config, "cpu").values()):
+        assert np.abs(method(images)[1] - expected["entropy"]).max() < 1e-3

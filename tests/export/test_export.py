@@ -9,13 +9,13 @@ from scipy.stats import entropy, spearmanr
 
 import uctk
 from tests.support import ENCODER, ROOT, cli, random_smp, small_phantom, table
-from uctk.export import proof
-from uctk.io.modelfile import ModelFile
+from uctk.core.model_file import ModelFile
+from uctk.core.uncertainty import dropout_masks
+from uctk.data.simulate import probe_images
+from uctk.export import parity
 from uctk.nn.checkpoint import load_trained
 from uctk.nn.network import ARCHITECTURES
 from uctk.settings import ExportSettings
-from uctk.simulate import probe_images
-from uctk.uncertainty import dropout_masks
 
 IMAGE = small_phantom(1)[0]
 
@@ -98,14 +98,14 @@ def test_members_and_flips_are_pooled_alike(ensemble):
 
 def test_the_proof_catches_a_wrong_graph_and_identical_passes(trained, model):
     file, (network,) = ModelFile.read(model), load_trained(trained)[1]
-    assert proof.check_against_torch(file, [network]) < 1e-4
+    assert parity.check_against_torch(file, [network]) < 1e-4
     with torch.no_grad():
         network.model.segmentation_head[0].bias += 0.1
         with pytest.raises(uctk.UctkError, match="differs from PyTorch"):
-            proof.check_against_torch(file, [network])
+            parity.check_against_torch(file, [network])
         network.model.segmentation_head[0].weight.zero_()
         with pytest.raises(uctk.UctkError, match="same result"):
-            proof.check_against_torch(file, [network])
+            parity.check_against_torch(file, [network])
 
 
 def test_a_precision_that_changes_the_masks_is_refused(model):
@@ -116,7 +116,7 @@ def test_a_precision_that_changes_the_masks_is_refused(model):
     )
     bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + 2, bias.name))
     with pytest.raises(uctk.UctkError, match=r"fp16 is refused.*mean Dice of 0\.\d+"):
-        proof.check_precision(damaged, exact, probe_images(4, 1, (64, 64)))
+        parity.check_precision(damaged, exact, probe_images(4, 1, (64, 64)))
 
 
 def test_int8_is_symmetric_and_leaves_the_shared_part_alone(reduced):

@@ -5,10 +5,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import ENCODER, random_smp
+from uctk.core.spec import Member, Spec
 from uctk.nn.graph import rewritten
 from uctk.nn.network import Network
 from uctk.nn.unet import rewrite_for_training
-from uctk.spec import Member, Spec
 
 
 def network(model, sites="bottleneck", encoder=ENCODER, logits=1, size=(64, 96)):

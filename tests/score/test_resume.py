@@ -10,9 +10,9 @@ import pytest
 
 import uctk
 from tests.support import cli, outputs, save, small_phantom, table, write_phantoms, write_video
-from uctk.io import files
-from uctk.io.layout import Layout
+from uctk.core import files
 from uctk.score.journal import open_journal
+from uctk.score.layout import Layout
 
 # Sends itself a signal just before its Nth rename, removal or change to the journal.
 VICTIM = """

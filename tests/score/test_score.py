@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss
 
 import uctk
 from tests.support import cli, outputs, save, small_phantom, table, write_phantoms
-from uctk.runtime.batcher import Batcher
+from uctk.inference.backends.batcher import Batcher
 
 IMAGE, MASK = small_phantom(1)
 
@@ -126,9 +126,9 @@ def test_nan_is_an_error_row(model, phantoms, tmp_path, monkeypatch):
     right = Batcher.__call__
 
     def spoiled(self, image):
-        pooled = right(self, image)
-        pooled.probabilities[1, 0, 0] = np.nan
-        return pooled
+        model_outputs = right(self, image)
+        model_outputs.probabilities[1, 0, 0] = np.nan
+        return model_outputs
 
     monkeypatch.setattr(Batcher, "__call__", spoiled)
     cli("score", phantoms, "--model", model, "-o", tmp_path, code=1)

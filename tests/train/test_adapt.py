@@ -62,7 +62,7 @@ def test_the_equations_and_their_gradients(expected, two_classes):
 
 def test_equation_2_weighs_its_terms_and_the_teacher_stays_frozen(trained):
     spec, (student,) = load_trained(trained)
-    teacher, frames = rewritten(student), buffer.Buffer.read(trained).frames
+    teacher, frames = rewritten(student), buffer.ReplayBuffer.read(trained).frames
     with torch.no_grad():
         student.model.segmentation_head[0].bias += 1
     before, batch = [value.clone() for value in teacher.state_dict().values()], torch.tensor(frames[:2])
@@ -90,7 +90,7 @@ def test_equation_2_weighs_its_terms_and_the_teacher_stays_frozen(trained):
 
 
 def test_the_buffer_is_ranked_by_entropy_and_shared_among_tasks(trained):
-    first, (network,) = buffer.Buffer.read(trained), load_trained(trained)[1]
+    first, (network,) = buffer.ReplayBuffer.read(trained), load_trained(trained)[1]
     whole, edge = (
         buffer.uncertainties(network, first.frames, np.arange(48), None, near) for near in (False, True)
     )
@@ -108,7 +108,7 @@ def test_herding_keeps_the_mean():
 
 
 def test_frozen_batchnorm_distilled_exemplars_and_averaged_weights(trained):
-    (student,), frames = load_trained(trained)[1], buffer.Buffer.read(trained).frames
+    (student,), frames = load_trained(trained)[1], buffer.ReplayBuffer.read(trained).frames
     old, batch = copy.deepcopy(student.state_dict()), torch.tensor(frames[:2])
     settings = AdaptSettings(augment=("none",), batchnorm="frozen", replay_distillation=1, old_share=0.25)
 

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 import uctk
 from tests.support import ENCODER, TINY, cli, random_smp, save, small_phantom, table, write_phantoms
+from uctk.core.parallel import silent
 from uctk.nn import network
 from uctk.nn.checkpoint import read_tensors
 from uctk.nn.passes import probabilities
-from uctk.parallel import silent
 from uctk.settings import InputSettings, TrainSettings
 from uctk.train import data, loop, losses, run, split
 

@@ -7,15 +7,16 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from uctk.io.modelfile import ModelFile
-from uctk.io.names import match_classes
-from uctk.predict import Model
-from uctk.preprocess import Placement
-from uctk.records import Array, Bytes, Geometry
-from uctk.runtime.choose import choose
-from uctk.runtime.plan import CORE_OUTPUTS, DETECTOR_OUTPUTS, Plan
+from uctk.core.model_file import ModelFile
+from uctk.core.records import Array, UInt8Array
+from uctk.data.names import match_classes
+from uctk.data.preprocess import ResizeTransform
+from uctk.data.readers.scan import Geometry
+from uctk.data.shapes import Shape, area, parts_of
+from uctk.inference.backends.choose import choose
+from uctk.inference.backends.session import CORE_OUTPUTS, DETECTOR_OUTPUTS, SessionConfig
+from uctk.inference.model import Model
 from uctk.settings import RuntimeSettings
-from uctk.shapes import Shape, area, parts_of
 
 _SMALLEST_PART = 4  # pixels of the model's grid
 _LOWEST_SCORE, _SUPPRESSION_IOU, _MOST_BOXES = 0.001, 0.5, 100
@@ -26,7 +27,7 @@ class Annotator(ABC):
     """Threads that may call it at once."""
 
     @abstractmethod
-    def __call__(self, pixels: Bytes, geometry: Geometry) -> tuple[list[Shape], Array]:
+    def __call__(self, pixels: UInt8Array, geometry: Geometry) -> tuple[list[Shape], Array]:
         """Shapes with their predicted quality, and a vector that describes the image."""
 
 
@@ -38,17 +39,19 @@ class Segmenter(Annotator):
         self._model = Model(file, runtime, concurrent=True, outputs=(*CORE_OUTPUTS, "features"))
         self.workers = self._model.workers
 
-    def __call__(self, pixels: Bytes, geometry: Geometry) -> tuple[list[Shape], Array]:
-        place = self._model.place(geometry)
-        pooled = self._model.infer(place.image_to_grid(pixels, self._model.spec.channels), place).pooled
-        on_grid = 1 - pooled.probabilities[0]
-        anything, shapes = place.to_frame(on_grid), []
+    def __call__(self, pixels: UInt8Array, geometry: Geometry) -> tuple[list[Shape], Array]:
+        transform = self._model.transform(geometry)
+        model_outputs = self._model.infer(
+            transform.resize_image(pixels, self._model.spec.channels), transform
+        ).outputs
+        on_grid = 1 - model_outputs.probabilities[0]
+        anything, shapes = transform.restore_map(on_grid), []
         for part, window in parts_of(anything > 0.5):
-            if part.sum() * on_grid.size < _SMALLEST_PART * area(place.box):
+            if part.sum() * on_grid.size < _SMALLEST_PART * area(transform.box):
                 continue
             whole = np.zeros(geometry.shape, np.uint8)
             whole[window] = part
-            shares = pooled.probabilities[1:, place.labels_to_grid(whole) > 0].sum(1)
+            shares = model_outputs.probabilities[1:, transform.resize_labels(whole) > 0].sum(1)
             # Its soft Dice within half its size all round, times the chance that its class is right.
             around = tuple(
                 slice(max(s.start - side // 2, 0), s.stop + side // 2)
@@ -59,27 +62,27 @@ class Segmenter(Annotator):
             shapes.append(
                 Shape.of_mask(self._classes[shares.argmax()], part, window[1].start, window[0].start, score)
             )
-        assert pooled.features is not None
-        return shapes, pooled.features
+        assert model_outputs.features is not None
+        return shapes, model_outputs.features
 
 
-class Detector(Annotator):
+class BoxDetector(Annotator):
     """YOLO's export. Its confidence is trained to match the IoU of its box."""
 
     def __init__(self, file: ModelFile, classes: Sequence[str], runtime: RuntimeSettings) -> None:
         self._classes, self._spec = classes, file.spec
-        self._lane = choose(Plan(file, 1, outputs=DETECTOR_OUTPUTS), runtime)[0].lanes[0]
+        self._stream = choose(SessionConfig(file, 1, outputs=DETECTOR_OUTPUTS), runtime)[0].streams[0]
 
-    def __call__(self, pixels: Bytes, geometry: Geometry) -> tuple[list[Shape], Array]:
-        place = Placement.of(geometry, self._spec.size, self._spec.spacing)
-        found = self._lane(place.image_to_grid(pixels, self._spec.channels)[None])
+    def __call__(self, pixels: UInt8Array, geometry: Geometry) -> tuple[list[Shape], Array]:
+        transform = ResizeTransform.of(geometry, self._spec.size, self._spec.spacing)
+        found = self._stream(transform.resize_image(pixels, self._spec.channels)[None])
         chances, (centres, sides) = (
             found["probabilities"][0],
             found["boxes"][0].T.reshape(-1, 2, 2).swapaxes(0, 1),
         )
         origin, scale = (
-            np.array(place.box[:2]),
-            np.subtract(place.box[2:], place.box[:2]) / self._spec.size[::-1],
+            np.array(transform.box[:2]),
+            np.subtract(transform.box[2:], transform.box[:2]) / self._spec.size[::-1],
         )
         low, high = (
             np.rint(origin + scale * (centres + sign * sides / 2)).clip(0, geometry.shape[::-1])
@@ -105,4 +108,4 @@ def open_annotator(
     file = ModelFile.read(path)
     own = file.spec.classes
     names = classes if len(own) == len(classes) == 1 else list(match_classes(own, classes, path).values())
-    return (Detector if file.is_detector else Segmenter)(file, names, runtime)
+    return (BoxDetector if file.is_detector else Segmenter)(file, names, runtime)

@@ -11,12 +11,14 @@ import numpy as np
 
 from uctk.annotate.annotators import Annotator
 from uctk.annotate.project import Project
-from uctk.duplicates import Seen, describe, named_patients, signature
-from uctk.errors import InputError, NoImageError, some
-from uctk.io.scans import open_scan
-from uctk.labels.records import Labelled
-from uctk.parallel import Progress, ordered_map
-from uctk.records import Array, Item
+from uctk.core.errors import InputError, NoImageError, some
+from uctk.core.parallel import Progress, ordered_map
+from uctk.core.records import Array
+from uctk.data.annotations.records import Labelled
+from uctk.data.datasets.duplicates import SignatureSet, describe, signature
+from uctk.data.datasets.item import Item
+from uctk.data.datasets.patients import named_patients
+from uctk.data.readers.scans import open_scan
 from uctk.settings import ProposeSettings
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,7 @@ class Chooser:
         self._rng = np.random.default_rng([settings.seed, len(known)])
         self._patients = dict(zip(names, named_patients(names, project.about.groups) or names, strict=True))
         self._tested = {self._patients.get(str(image.source)) for image in project.about.test}
-        self._test, self._seen, self._counts = Seen(), Seen(), Counter[str]()
+        self._test, self._seen, self._counts = SignatureSet(), SignatureSet(), Counter[str]()
         tested = {image.name for image in project.about.test}
         signatures = ordered_map(lambda name: describe(Item(project.images, name))[0], known)
         for name, own in zip(known, signatures, strict=True):
@@ -99,7 +101,9 @@ class Chooser:
         own = candidate.signature
         if self._counts[candidate.patient] >= self._settings.per_clip:
             self.passed_over["more frames of one clip or patient"] += 1
-        elif self._test.has_twin(own) or (not self._settings.near_duplicates and self._seen.has_twin(own)):
+        elif self._test.has_near_duplicate(own) or (
+            not self._settings.near_duplicates and self._seen.has_near_duplicate(own)
+        ):
             self.passed_over["near-duplicates"] += 1
         else:
             self._counts[candidate.patient] += 1

@@ -10,21 +10,21 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from uctk.annotate.detection import Pair, pair_up
 from uctk.annotate.project import FORMAT_VERSION, LABELS, PROJECT, Description, Project, save
 from uctk.annotate.status import write_status
-from uctk.duplicates import named_patients
-from uctk.errors import InputError, UctkError, some
-from uctk.io.files import STATE_FOLDER, PathLike, check_new, new_folder
-from uctk.io.masks import MAX_CLASSES
-from uctk.io.names import Finder, match_classes, tidy
-from uctk.io.scans import open_scan
-from uctk.io.tables import read_by_path
-from uctk.labels.read import read_labels
-from uctk.labels.reader import resolve
-from uctk.labels.records import Labelled, Labels
-from uctk.labels.stills import clip_and_frame, frame_name
-from uctk.metrics.detection import Pair, pair_up
-from uctk.records import Item
+from uctk.core.errors import InputError, UctkError, some
+from uctk.core.files import STATE_FOLDER, PathLike, check_new, new_folder
+from uctk.data.annotations.read import read_labels
+from uctk.data.annotations.reader import resolve
+from uctk.data.annotations.records import Labelled, Labels
+from uctk.data.annotations.stills import clip_and_frame, frame_name
+from uctk.data.datasets.item import Item
+from uctk.data.datasets.masks import MAX_CLASSES
+from uctk.data.datasets.patients import named_patients
+from uctk.data.names import Finder, match_classes, tidy
+from uctk.data.readers.scans import open_scan
+from uctk.data.tables import read_by_path
 from uctk.settings import GroupSettings, ImportSettings, InputSettings
 
 log = logging.getLogger(__name__)

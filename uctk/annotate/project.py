@@ -14,16 +14,16 @@ import filelock
 import msgspec
 from msgspec.structs import replace
 
-from uctk.errors import InputError, UctkError
-from uctk.io.discover import discover
-from uctk.io.files import STATE_FOLDER, PathLike, atomic
-from uctk.io.scans import open_scan
-from uctk.labels.records import Labelled, Labels
-from uctk.labels.stills import Stills
-from uctk.parallel import ordered_map
-from uctk.records import Item
+from uctk.core.errors import InputError, UctkError
+from uctk.core.files import STATE_FOLDER, PathLike, atomic
+from uctk.core.parallel import ordered_map
+from uctk.core.versions import Record
+from uctk.data.annotations.records import Labelled, Labels
+from uctk.data.annotations.stills import Stills
+from uctk.data.datasets.discover import discover
+from uctk.data.datasets.item import Item
+from uctk.data.readers.scans import open_scan
 from uctk.settings import GroupSettings, InputSettings
-from uctk.spec import Record
 
 FORMAT_VERSION = 1
 PROJECT, PROPOSALS, LABELS, MODEL = "project.json", "proposals.json", "labels.json", "model.json"

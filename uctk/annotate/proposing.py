@@ -8,11 +8,11 @@ from uctk.annotate.annotators import open_annotator
 from uctk.annotate.choosing import Chooser
 from uctk.annotate.project import PROPOSALS, Project, Round, save
 from uctk.annotate.status import write_status
-from uctk.errors import UctkError
-from uctk.io.files import PathLike, new_folder
-from uctk.labels.records import Labelled
-from uctk.labels.write import redrawn, write_labels
-from uctk.parallel import Progress, silent
+from uctk.core.errors import UctkError
+from uctk.core.files import PathLike, new_folder
+from uctk.core.parallel import Progress, silent
+from uctk.data.annotations.records import Labelled
+from uctk.data.annotations.write import redrawn, write_labels
 from uctk.settings import ProposeSettings, RuntimeSettings
 
 log = logging.getLogger(__name__)

@@ -11,19 +11,19 @@ import numpy as np
 from msgspec.structs import replace
 
 from uctk.annotate.annotators import Annotator, open_annotator
+from uctk.annotate.compare import compare, write_comparison
+from uctk.annotate.detection import confidence, hits
 from uctk.annotate.project import MODEL, Project, Trained, save
 from uctk.annotate.status import write_status
-from uctk.duplicates import independent_groups, named_patients
-from uctk.errors import InputError, UctkError
-from uctk.io.files import PathLike, write_bytes
-from uctk.io.scans import open_scan
-from uctk.io.tables import read_table, write_table
-from uctk.labels.compare import compare, write_comparison
-from uctk.labels.records import Labelled, Labels
-from uctk.labels.write import write_labels
-from uctk.metrics.detection import confidence, hits
-from uctk.parallel import Progress, ordered_map, silent
-from uctk.records import Item
+from uctk.core.errors import InputError, UctkError
+from uctk.core.files import PathLike, write_bytes
+from uctk.core.parallel import Progress, ordered_map, silent
+from uctk.data.annotations.records import Labelled, Labels
+from uctk.data.annotations.write import write_labels
+from uctk.data.datasets.item import Item
+from uctk.data.datasets.patients import independent_groups, named_patients
+from uctk.data.readers.scans import open_scan
+from uctk.data.tables import read_table, write_table
 from uctk.settings import GroupSettings, InputSettings, RetrainSettings, RuntimeSettings
 
 log = logging.getLogger(__name__)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from uctk.annotate.compare import ACTIONS, compare, write_comparison
 from uctk.annotate.project import Project
-from uctk.errors import UctkError
-from uctk.io.files import PathLike
-from uctk.io.tables import write_table
-from uctk.labels.compare import ACTIONS, compare, write_comparison
-from uctk.labels.write import redrawn, write_labels
-from uctk.settings import ShapeKind
+from uctk.core.errors import UctkError
+from uctk.core.files import PathLike
+from uctk.data.annotations.write import redrawn, write_labels
+from uctk.data.tables import write_table
+from uctk.settings.annotation import ShapeKind
 
 MEASURES = ("saved", "map50", "map50_95")
 ROUND_COLUMNS = ("round", "learned_from", "proposed", "reviewed", *ACTIONS, *MEASURES)
@@ -19,7 +19,7 @@ MODEL_COLUMNS = ("model", "annotator", "learned_from", "measured_on", *MEASURES)
 
 
 @dataclass(frozen=True)
-class Status:
+class ProjectStatus:
     reviewed: int
     empty: int
     """Reviewed images that show nothing."""
@@ -30,9 +30,9 @@ class Status:
     models: list[dict[str, Any]]
 
 
-def write_status(project: Project) -> Status:
+def write_status(project: Project) -> ProjectStatus:
     """Brings the reports up to date. They are worked out from the rounds and imports alone."""
-    from uctk.report.figures import round_curves  # matplotlib is slow to import
+    from uctk.annotate.figures import round_curves  # matplotlib is slow to import
 
     reviewed, rounds, models = project.reviewed(), list[dict[str, Any]](), list[dict[str, Any]]()
     for folder, own in project.rounds().items():
@@ -77,7 +77,7 @@ def write_status(project: Project) -> Status:
     if series:
         round_curves(series, project.root / "curves.png")
     names = [shape.name for image in reviewed.values() for shape in image.shapes]
-    return Status(
+    return ProjectStatus(
         len(reviewed),
         sum(not image.shapes for image in reviewed.values()),
         sum(row["proposed"] - row["reviewed"] for row in rounds),
@@ -87,7 +87,7 @@ def write_status(project: Project) -> Status:
     )
 
 
-def project_status(project: PathLike) -> Status:
+def project_status(project: PathLike) -> ProjectStatus:
     with Project.open(project) as opened:
         return write_status(opened)
 

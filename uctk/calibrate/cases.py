@@ -9,16 +9,17 @@ from operator import add
 
 import numpy as np
 
-from uctk import ood
-from uctk.adaptive import glance
-from uctk.errors import InputError, NoImageError, UctkError, some
-from uctk.io.masks import Labelling
+from uctk.core.errors import InputError, NoImageError, UctkError, some
+from uctk.core.parallel import Progress, Timer
+from uctk.core.records import Array, Scores
+from uctk.core.uncertainty import UncertaintySums
+from uctk.data.datasets.item import Item
+from uctk.data.datasets.masks import LabelDecoder
+from uctk.inference import ood
+from uctk.inference.early_exit import first_pass_entropies
+from uctk.inference.frames import PredictedFrame, run_frames
+from uctk.inference.model import Model
 from uctk.metrics.overlap import Confusion
-from uctk.parallel import Progress, Timer
-from uctk.predict import Model
-from uctk.records import Array, Item, Scores
-from uctk.score.frames import Seen, run_frames
-from uctk.uncertainty import Evidence
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Case:
 
 @dataclass
 class _Frame:
-    evidence: Evidence
+    sums: UncertaintySums
     counts: Array
     descriptors: dict[str, Array]
     pixels: Array
@@ -51,31 +52,31 @@ class _Frame:
 
 
 def collect(
-    model: Model, items: Sequence[Item], stride: int, labelling: Labelling, progress: Progress
+    model: Model, items: Sequence[Item], stride: int, decoder: LabelDecoder, progress: Progress
 ) -> list[Case]:
     classes, rng = model.spec.classes, np.random.default_rng(0)
     sample = rng.permutation(int(np.prod(model.spec.size)))[
         : max(min(_PIXELS_PER_FRAME, _MOST_PIXELS // len(items)), _FEWEST_PIXELS)
     ]
 
-    def use(seen: Seen) -> _Frame | None:
-        if seen.truth is None:
+    def use(predicted: PredictedFrame) -> _Frame | None:
+        if predicted.truth is None:
             return None
-        found, pooled = seen.prediction, seen.prediction.pooled
+        found, model_outputs = predicted.prediction, predicted.prediction.outputs
         counts = [
-            list(vars(Confusion.of(found.mask == k, seen.truth == k)).values())
+            list(vars(Confusion.of(found.mask == k, predicted.truth == k)).values())
             for k in range(1, len(classes) + 1)
         ]
-        labels = found.place.labels_to_grid(seen.truth).ravel()[sample]
+        labels = found.transform.resize_labels(predicted.truth).ravel()[sample]
         pixels = np.vstack(
-            [pooled.probabilities.reshape(len(classes) + 1, -1)[:, sample], labels], dtype=np.float32
+            [model_outputs.probabilities.reshape(len(classes) + 1, -1)[:, sample], labels], dtype=np.float32
         )
         return _Frame(
-            found.evidence,
+            found.sums,
             np.array(counts),
-            {m: ood.descriptor(m, pooled) for m in ood.GRAPH_OUTPUT},
+            {m: ood.descriptor(m, model_outputs) for m in ood.GRAPH_OUTPUT},
             pixels,
-            glance(pooled.probabilities) is None,
+            first_pass_entropies(model_outputs.probabilities) is None,
         )
 
     def case(index: int, frames: list[_Frame], all_frames: int) -> Case:
@@ -83,7 +84,7 @@ def collect(
         step = min(all_frames, max(len(sample) // _FEWEST_PIXELS, 1))
         return Case(
             index,
-            reduce(add, (frame.evidence for frame in frames)).scores(classes),
+            reduce(add, (frame.sums for frame in frames)).scores(classes),
             [Confusion(*counts).dice for counts in np.sum([frame.counts for frame in frames], 0).tolist()],
             {
                 method: np.stack([frame.descriptors[method] for frame in frames])
@@ -94,7 +95,7 @@ def collect(
         )
 
     cases, failures = [], []
-    steps = run_frames(model, items, stride, labelling, use, Timer())
+    steps = run_frames(model, items, stride, decoder, use, Timer())
     for index, (item, own) in enumerate(itertools.groupby(steps, lambda step: step.item)):
         done = list(own)
         frames = [step.outcome for step in done if isinstance(step.outcome, _Frame)]

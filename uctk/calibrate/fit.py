@@ -10,13 +10,13 @@ from uctk.calibrate import guarantee, quality
 from uctk.calibrate.cases import Case
 from uctk.calibrate.folds import out_of_fold
 from uctk.calibrate.temperature import fit_temperature, held_out_nll
-from uctk.errors import UctkError
-from uctk.ood import Detector
-from uctk.predict import Model
-from uctk.records import Array
-from uctk.review import expected_dice
+from uctk.core.calibration import Calibration, OodReference, QualityFit
+from uctk.core.errors import UctkError
+from uctk.core.records import Array
+from uctk.inference.model import Model
+from uctk.inference.ood import OodDetector
+from uctk.inference.quality import expected_dice
 from uctk.settings import CalibrateSettings
-from uctk.spec import Calibration, OodReference, QualityFit
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,8 @@ _MOST_REFERENCE_FRAMES = 2000
 
 
 @dataclass
-class ClassFindings:
-    table: list[quality.Candidate]
+class ClassReport:
+    table: list[quality.ScoreCandidate]
     fit: QualityFit
     certificate: guarantee.Certificate
     other_limits: dict[float, float | None] = field(default_factory=dict)
@@ -38,13 +38,13 @@ class ClassFindings:
 
 
 @dataclass
-class Findings:
+class CalibrationReport:
     calibration: Calibration
     groups: int
     nll: tuple[float, float]
     """Held out, before and after the temperature."""
-    classes: dict[str, ClassFindings]
-    adaptive: "Findings | None" = None
+    classes: dict[str, ClassReport]
+    adaptive: "CalibrationReport | None" = None
     """The same for runs that take the short cut."""
 
 
@@ -53,11 +53,11 @@ def fit_ood(
 ) -> tuple[OodReference, Array]:
     """The reference, and a score for each case from a reference that has not seen its group."""
 
-    def detector(rows: Array) -> Detector:
+    def detector(rows: Array) -> OodDetector:
         stacked = np.vstack([frames[i] for i in rows])
-        return Detector.fit(method, stacked[:: -(-len(stacked) // _MOST_REFERENCE_FRAMES)])
+        return OodDetector.fit(method, stacked[:: -(-len(stacked) // _MOST_REFERENCE_FRAMES)])
 
-    def score(found: Detector, rows: Array) -> Array:
+    def score(found: OodDetector, rows: Array) -> Array:
         return np.array([np.mean([found.score(vector) for vector in frames[i]]) for i in rows])
 
     own, scores = np.flatnonzero(fitting), np.empty(len(frames))
@@ -67,7 +67,7 @@ def fit_ood(
     return final.store(float(np.quantile(scores[own], 1 - OOD_SHARE, method="higher"))), scores
 
 
-def score_strangeness(
+def score_ood(
     cases: Sequence[Case], groups: Array, fitting: Array, settings: CalibrateSettings
 ) -> tuple[OodReference | None, Array]:
     """Fit the OOD reference, give each case its score, and say which cases it flags."""
@@ -85,7 +85,7 @@ def score_strangeness(
 
 
 def certifying_cases(
-    label: int, cases: Sequence[Case], groups: Array, fitting: Array, strange: Array, min_dice: float
+    label: int, cases: Sequence[Case], groups: Array, fitting: Array, is_ood: Array, min_dice: float
 ) -> Array:
     """The cases that a threshold is tested on: those that it could accept."""
     split = not fitting.all()
@@ -94,8 +94,8 @@ def certifying_cases(
     rows = rows[np.unique(groups[rows], return_index=True)[1]]
     # An OOD case is never accepted. Unsplit, the final reference differs a little from those that
     # scored the cases, so a bad case counts against the threshold even if it was flagged.
-    gated = strange & (split | np.array([case.dice[label] >= min_dice for case in cases]))
-    return np.array([i for i in rows if cases[i].scores[label].coverage and not gated[i]], int)
+    gated = is_ood & (split | np.array([case.dice[label] >= min_dice for case in cases]))
+    return np.array([i for i in rows if cases[i].scores[label].area_fraction and not gated[i]], int)
 
 
 def fit_class(
@@ -103,9 +103,9 @@ def fit_class(
     cases: Sequence[Case],
     groups: Array,
     fitting: Array,
-    strange: Array,
+    is_ood: Array,
     settings: CalibrateSettings,
-) -> ClassFindings | None:
+) -> ClassReport | None:
     """None where the model found too few masks of the class."""
     scores, dice = [case.scores[label] for case in cases], np.array([case.dice[label] for case in cases])
     found = np.array([own.segment_entropy is not None for own in scores])
@@ -119,7 +119,7 @@ def fit_class(
 
     # The bound needs a score that its cases had no say in. With few, that is segment entropy.
     split = not fitting.all()
-    tested = certifying_cases(label, cases, groups, fitting, strange, settings.min_dice)
+    tested = certifying_cases(label, cases, groups, fitting, is_ood, settings.min_dice)
     confidence = np.array([-(scores[i].segment_entropy or 0) for i in tested])
     if split and len(tested):
         confidence = expected_dice(quality.matrix([scores[i] for i in tested], chosen.inputs), weights)
@@ -138,12 +138,12 @@ def fit_class(
         limit for limit in (0.6, 0.5, 0.3) if limit < settings.min_dice and threshold is None and len(tested)
     ]
     others = {d: guarantee.certify(confidence, dice[tested] < d, settings.risk).lowest_risk for d in lower}
-    return ClassFindings(table, fit, certificate, others)
+    return ClassReport(table, fit, certificate, others)
 
 
 def fit_all(
     model: Model, cases: Sequence[Case], groups: Array, settings: CalibrateSettings, on_entropy: bool = False
-) -> Findings:
+) -> CalibrationReport:
     """`groups` has a number for each case. With `on_entropy` the threshold is always on segment entropy."""
     distinct = np.random.default_rng(0).permutation(np.unique(groups))
     if len(distinct) < FEWEST_GROUPS:
@@ -155,11 +155,11 @@ def fit_all(
     fitting = np.isin(
         groups, distinct[::2] if len(distinct) >= GROUPS_TO_SPLIT and not on_entropy else distinct
     )
-    reference, strange = score_strangeness(cases, groups, fitting, settings)
+    reference, is_ood = score_ood(cases, groups, fitting, settings)
     classes = {}
     for label, name in enumerate(model.spec.classes):
-        if findings := fit_class(label, cases, groups, fitting, strange, settings):
-            classes[name] = findings
+        if report := fit_class(label, cases, groups, fitting, is_ood, settings):
+            classes[name] = report
         else:
             log.warning(
                 "%s gets no predicted Dice or threshold: it was found in under %d cases.",
@@ -174,7 +174,7 @@ def fit_all(
         min_dice=settings.min_dice,
         risk=settings.risk,
         confidence=guarantee.CONFIDENCE,
-        quality={name: findings.fit for name, findings in classes.items()},
+        quality={name: report.fit for name, report in classes.items()},
         ood=reference,
     )
-    return Findings(calibration, len(distinct), held_out_nll(samples, groups), classes)
+    return CalibrationReport(calibration, len(distinct), held_out_nll(samples, groups), classes)

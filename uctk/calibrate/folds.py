@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from uctk.records import Array
+from uctk.core.records import Array
 
 FOLDS = 10
 

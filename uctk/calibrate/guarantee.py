@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import betaincinv
 
-from uctk.records import Array
+from uctk.core.records import Array
 
 CONFIDENCE = 0.95
 _MOST_TESTS = 8

@@ -9,9 +9,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from uctk.calibrate.folds import out_of_fold
+from uctk.core.records import Array, Scores
+from uctk.inference.quality import expected_dice, fit_inputs, input_value, interval_unit
 from uctk.metrics import ranking
-from uctk.records import Array, Scores
-from uctk.review import expected_dice, fit_inputs, interval_unit
 
 DEFAULT_SCORE = "segment_entropy"
 SINGLE_SCORES = (DEFAULT_SCORE, "image_entropy", "mutual_information", "soft_dice", "pairwise_dice")
@@ -23,7 +23,7 @@ _RIDGE, _ROBUST_SCALE = 0.1, 0.1
 
 
 @dataclass(frozen=True)
-class Candidate:
+class ScoreCandidate:
     """A row of the comparison. Whatever is fitted is judged on groups that it was not fitted on."""
 
     score: str
@@ -55,8 +55,8 @@ def _refit(inputs: Array, dice: Array, fit: Array, held: Array) -> Array:
     return expected_dice(inputs[held], fit_weights(inputs[fit], dice[fit]))
 
 
-def compare(scores: Sequence[Scores], dice: Array, groups: Array, min_dice: float) -> list[Candidate]:
-    known = tuple(name for name in COMBINED if all(getattr(own, name) is not None for own in scores))
+def compare(scores: Sequence[Scores], dice: Array, groups: Array, min_dice: float) -> list[ScoreCandidate]:
+    known = tuple(name for name in COMBINED if all(input_value(own, name) is not None for own in scores))
     options: dict[str, tuple[str, ...]] = {name: (name,) for name in SINGLE_SCORES if name in known}
     if len(set(groups.tolist())) >= _FEWEST_TO_COMBINE:
         options["combination"] = known
@@ -68,20 +68,20 @@ def compare(scores: Sequence[Scores], dice: Array, groups: Array, min_dice: floa
         )
         excess, auroc = ranking.excess_aurc(confidence, dice), ranking.auroc(-confidence, dice < min_dice)
         table.append(
-            Candidate(
+            ScoreCandidate(
                 name, inputs, excess, auroc, float(np.abs(predicted - dice).mean()), confidence, predicted
             )
         )
     return table
 
 
-def choose(table: Sequence[Candidate], dice: Array, groups: Array) -> Candidate:
+def choose(table: Sequence[ScoreCandidate], dice: Array, groups: Array) -> ScoreCandidate:
     """Segment entropy, unless another is a tenth better and a bootstrap over groups agrees."""
     default = table[0]
     for other in sorted(table[1:], key=lambda candidate: candidate.excess_aurc):
         if other.excess_aurc < (1 - _CLEAR_GAIN) * default.excess_aurc:
 
-            def gain(rows: Array, other: Candidate = other) -> float:
+            def gain(rows: Array, other: ScoreCandidate = other) -> float:
                 return ranking.aurc(default.confidence[rows], dice[rows]) - ranking.aurc(
                     other.confidence[rows], dice[rows]
                 )

@@ -6,29 +6,30 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from uctk.adaptive import measure_shortcut, objection
-from uctk.calibrate.adaptive import as_adaptive
 from uctk.calibrate.cases import Case, collect
-from uctk.calibrate.fit import Findings, fit_all
-from uctk.duplicates import independent_groups
-from uctk.errors import UctkError
-from uctk.io.discover import warn_of_unpaired
-from uctk.io.files import PathLike, check_output
-from uctk.io.masks import Labelling, parse_values
-from uctk.io.modelfile import BUNDLED, ModelFile
-from uctk.io.sample import sample_frames
-from uctk.io.scans import format_of
-from uctk.labels.attach import discover_labelled
-from uctk.parallel import Progress, silent
-from uctk.predict import Model
-from uctk.records import Array, Item
-from uctk.runtime.plan import OUTPUTS
+from uctk.calibrate.early_exit import as_adaptive
+from uctk.calibrate.fit import CalibrationReport, fit_all
+from uctk.core.errors import UctkError
+from uctk.core.files import PathLike, check_output
+from uctk.core.model_file import BUNDLED, ModelFile
+from uctk.core.parallel import Progress, silent
+from uctk.core.records import Array
+from uctk.core.spec import EarlyExit, Spec
+from uctk.data.annotations.attach import discover_labelled
+from uctk.data.datasets.discover import warn_of_unpaired
+from uctk.data.datasets.item import Item
+from uctk.data.datasets.masks import LabelDecoder, parse_values
+from uctk.data.datasets.patients import independent_groups
+from uctk.data.datasets.sample import sample_frames
+from uctk.data.readers.scans import format_of
+from uctk.inference.backends.session import OUTPUTS
+from uctk.inference.early_exit import measure_early_exit, objection
+from uctk.inference.model import Model
 from uctk.settings import CalibrateSettings, GroupSettings, InputSettings, RuntimeSettings
-from uctk.spec import Shortcut, Spec
 
 log = logging.getLogger(__name__)
 
-_SHORTCUT_FRAMES = 128
+_EARLY_EXIT_FRAMES = 128
 
 
 def _inputs(source: PathLike, masks: PathLike | None, inputs: InputSettings, spec: Spec) -> list[Item]:
@@ -38,8 +39,8 @@ def _inputs(source: PathLike, masks: PathLike | None, inputs: InputSettings, spe
 
 
 def _cases(model: Model, items: list[Item], inputs: InputSettings, progress: Progress) -> list[Case]:
-    labelling = Labelling(len(model.spec.classes), parse_values(inputs.mask_values), model.spec.classes)
-    return collect(model, items, inputs.stride, labelling, progress)
+    decoder = LabelDecoder(len(model.spec.classes), parse_values(inputs.mask_values), model.spec.classes)
+    return collect(model, items, inputs.stride, decoder, progress)
 
 
 def measure(
@@ -63,17 +64,17 @@ def measure(
     return loaded, items, cases, group[[case.item for case in cases]]
 
 
-def _glanced(
+def _first_passes(
     loaded: Model, items: list[Item], inputs: InputSettings, progress: Progress
-) -> tuple[Shortcut | None, list[Case]]:
+) -> tuple[EarlyExit | None, list[Case]]:
     """The short cut on these inputs, and their cases after one pass without dropout."""
     spec = loaded.spec
     if any(format_of(item.name) == "nifti" for item in items):
         raise UctkError("Volumes always get all passes. Leave out --adaptive.")
-    grids = sample_frames(items, _SHORTCUT_FRAMES, spec.channels, spec.size, spec.spacing)
+    model_inputs = sample_frames(items, _EARLY_EXIT_FRAMES, spec.channels, spec.size, spec.spacing)
     one = Model(loaded.file, replace(loaded.settings, passes=1), concurrent=True, outputs=OUTPUTS)
-    one.plan = dataclasses.replace(one.plan, plain=True)
-    return measure_shortcut(loaded.file, loaded.passes, grids), _cases(one, items, inputs, progress)
+    one.config = dataclasses.replace(one.config, plain=True)
+    return measure_early_exit(loaded.file, loaded.passes, model_inputs), _cases(one, items, inputs, progress)
 
 
 def calibrate_model(
@@ -87,21 +88,21 @@ def calibrate_model(
     inputs: InputSettings = InputSettings(),
     groups: GroupSettings = GroupSettings(),
     progress: Progress = silent,
-) -> Findings:
+) -> CalibrationReport:
     """Write a copy of a model with fits to a labelled folder that it was not trained on."""
     check_output(Path(output), ".onnx", [Path(model or BUNDLED)])
     loaded, items, cases, case_groups = measure(source, model, masks, runtime, inputs, groups, progress)
-    findings = fit_all(loaded, cases, case_groups, settings)
-    spec = replace(loaded.spec, passes=loaded.passes, calibration=findings.calibration)
+    report = fit_all(loaded, cases, case_groups, settings)
+    spec = replace(loaded.spec, passes=loaded.passes, calibration=report.calibration)
     if runtime.adaptive and loaded.passes > 1:
-        shortcut, glanced = _glanced(loaded, items, inputs, progress)
-        if shortcut is None or objection(shortcut):
-            log.warning("Every image will get all passes: %s.", objection(shortcut))
+        early_exit, first_passes = _first_passes(loaded, items, inputs, progress)
+        if early_exit is None or objection(early_exit):
+            log.warning("Every image will get all passes: %s.", objection(early_exit))
         else:
-            judged = [as_adaptive(*pair, shortcut) for pair in zip(glanced, cases, strict=True)]
-            findings.adaptive = fit_all(loaded, judged, case_groups, settings, on_entropy=True)
+            judged = [as_adaptive(*pair, early_exit) for pair in zip(first_passes, cases, strict=True)]
+            report.adaptive = fit_all(loaded, judged, case_groups, settings, on_entropy=True)
         spec = replace(
-            spec, shortcut=shortcut, adaptive_calibration=findings.adaptive and findings.adaptive.calibration
+            spec, early_exit=early_exit, adaptive_calibration=report.adaptive and report.adaptive.calibration
         )
     ModelFile(loaded.file.proto, spec).write(Path(output))
-    return findings
+    return report

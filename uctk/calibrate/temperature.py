@@ -7,8 +7,8 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from uctk.calibrate.folds import out_of_fold
-from uctk.records import Array
-from uctk.uncertainty import log, temper
+from uctk.core.records import Array
+from uctk.core.uncertainty import log, temper
 
 _RANGE = math.log(10)
 _SEARCH_PIXELS = 500_000

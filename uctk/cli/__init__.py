@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from uctk import __version__
-from uctk.cli import labelling, machine, models, scoring
+from uctk.cli import calibration, exporting, labelling, machine, scoring, training
 from uctk.cli.console import show_log
-from uctk.errors import UctkError
+from uctk.core.errors import UctkError
 
 CANNOT_RUN, INTERRUPTED = 2, 130
 
@@ -42,5 +42,6 @@ def main() -> None:
     show_log()
 
 
-for command in (*scoring.COMMANDS, *models.COMMANDS, *labelling.COMMANDS, *machine.COMMANDS):
-    main.add_command(command)
+for module in (scoring, exporting, training, calibration, labelling, machine):
+    for command in module.COMMANDS:
+        main.add_command(command)

@@ -9,21 +9,21 @@ import click
 
 from uctk.cli import options
 from uctk.cli.console import Bar, say, say_table
-from uctk.errors import some
+from uctk.core.errors import some
 from uctk.settings import (
     ConvertSettings,
     GroupSettings,
     ImportSettings,
     InputSettings,
-    LabelFormat,
     ProposeSettings,
     RetrainSettings,
     RuntimeSettings,
-    ShapeKind,
 )
+from uctk.settings.annotation import ShapeKind
+from uctk.settings.base import LabelFormat
 
 if TYPE_CHECKING:
-    from uctk.annotate.status import Status
+    from uctk.annotate.status import ProjectStatus
 
 _FORMAT = click.Choice(typing.get_args(LabelFormat))
 _to = click.option("--to", type=_FORMAT, required=True, help="The format to write.")
@@ -42,7 +42,7 @@ _annotations = click.argument("source", metavar="ANNOTATIONS", type=options.PATH
 @options.settings(settings=ConvertSettings, inputs=InputSettings)
 def convert(**arguments: Any) -> None:
     """Turn labels from one tool's format into another's. ANNOTATIONS is a file, a folder or a ZIP file."""
-    from uctk.labels.write import convert_labels
+    from uctk.data.annotations.write import convert_labels
 
     labels = convert_labels(**arguments)
     shapes = sum(len(image.shapes) for image in labels.images)
@@ -59,7 +59,7 @@ def _say_rows(rows: list[dict[str, Any]]) -> None:
         say_table([name.replace("_", " ") for name in rows[0]], [list(row.values()) for row in rows])
 
 
-def _say_status(status: "Status") -> None:
+def _say_status(status: "ProjectStatus") -> None:
     say(
         f"{status.reviewed} image(s) reviewed, {status.empty} of them empty; {status.waiting} out for review."
     )
@@ -166,7 +166,7 @@ def export(**arguments: Any) -> None:
 @click.option("--images", type=options.PATH, help="The folder of the images, if it is not found by itself.")
 def compare(**arguments: Any) -> None:
     """Compare two sets of labels, such as a junior's (FIRST) and a senior's (FINAL)."""
-    from uctk.labels.compare import ACTIONS, compare_labels
+    from uctk.annotate.compare import ACTIONS, compare_labels
 
     found = compare_labels(**arguments)
     _say_rows([{name: found[name] for name in ("images", *ACTIONS, "saved", "map50", "map50_95")}])

@@ -15,15 +15,15 @@ from uctk.settings import BenchSettings, RuntimeSettings
 @click.option("--batch-size", type=int, help="The largest batch. Default: what `score` uses.")
 def engine(model: Path | None, passes: int | None, batch_size: int | None) -> None:
     """Build and check the TensorRT engine for this GPU, so that `score` finds it ready."""
-    from uctk.io.modelfile import ModelFile
-    from uctk.predict import Model
-    from uctk.runtime.engine import cached_engine
+    from uctk.core.model_file import ModelFile
+    from uctk.inference.backends.engine import cached_engine
+    from uctk.inference.model import Model
 
     loaded = Model(
         ModelFile.read(model), RuntimeSettings(passes, "tensorrt", "cuda", batch_size), concurrent=True
     )
     loaded.start()
-    say(f"The engine matches the CPU, and is cached as {cached_engine(loaded.plan)}")
+    say(f"The engine matches the CPU, and is cached as {cached_engine(loaded.config)}")
 
 
 @click.command()
@@ -32,9 +32,9 @@ def engine(model: Path | None, passes: int | None, batch_size: int | None) -> No
 @options.settings(settings=BenchSettings)
 def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -> None:
     """Time uctk beside the usual ways of running dropout passes."""
-    from uctk.bench.run import benchmark
-    from uctk.io.files import check_output, write_json
-    from uctk.report.figures import benchmark_figure
+    from uctk.core.files import check_output, write_json
+    from uctk.tools.bench.figure import benchmark_figure
+    from uctk.tools.bench.run import benchmark
 
     if json_file:
         check_output(json_file, ".json", [])
@@ -76,7 +76,7 @@ def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -
 @click.command()
 def doctor() -> None:
     """Try each backend, and say how to mend those that fail."""
-    from uctk.doctor import diagnose, versions
+    from uctk.tools.doctor import diagnose, versions
 
     say(", ".join(f"{name} {version}" for name, version in versions().items()))
     for check in diagnose():

@@ -12,8 +12,8 @@ import click
 import msgspec
 from click.core import ParameterSource
 
-from uctk.errors import UctkError, some
-from uctk.settings import Settings, hints
+from uctk.core.errors import UctkError, some
+from uctk.settings.base import Settings, hints
 
 Command = Callable[..., Any]
 PATH = click.Path(path_type=Path)

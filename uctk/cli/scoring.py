@@ -1,4 +1,4 @@
-"""The commands that read folders of images: demo, score, evaluate and duplicates."""
+"""The commands that read folders of images: demo, score and evaluate."""
 
 import sys
 from pathlib import Path
@@ -49,7 +49,7 @@ def finish(summary: "Summary") -> None:
             say(heading)
         for row in rows:
             frame = "" if row.frame is None else f", frame {row.frame}"
-            kind = f" ({row.name})" * (len(run["rules"]) > 1 and row.status != "error")
+            kind = f" ({row.class_name})" * (len(run["rules"]) > 1 and row.status != "error")
             say(f"  {row.path}{frame}{kind}: {row.reason}")
     if summary.metrics:
         names = ("dice", "iou", "precision", "recall", "ece", "nll", "brier")
@@ -64,7 +64,7 @@ def finish(summary: "Summary") -> None:
 @options.output("The folder for the images and the results.", default="demo-output", show_default=True)
 def demo(output: Path) -> None:
     """Score and evaluate simulated images with the bundled model."""
-    from uctk.demo import run_demo
+    from uctk.tools.demo import run_demo
 
     finish(run_demo(output, Bar()))
 
@@ -80,7 +80,7 @@ def score(**arguments: Any) -> None:
 
     INPUT is a folder or one file. Running the same command again resumes.
     """
-    from uctk.folders import score_folder
+    from uctk.score.folders import score_folder
 
     finish(score_folder(**arguments, progress=Bar()))
 
@@ -94,25 +94,9 @@ def score(**arguments: Any) -> None:
 @options.settings(**_SCORING, groups=GroupSettings)
 def evaluate(**arguments: Any) -> None:
     """Score, then compare with the true masks."""
-    from uctk.folders import evaluate_folder
+    from uctk.score.folders import evaluate_folder
 
     finish(evaluate_folder(**arguments, progress=Bar()))
 
 
-@click.command()
-@options.source
-@options.output("The CSV file of pairs.")
-@options.settings(inputs=InputSettings)
-def duplicates(source: Path, output: Path, inputs: InputSettings) -> None:
-    """List pairs of images that show the same scan."""
-    from uctk.duplicates import find_duplicates
-    from uctk.io.files import check_output
-    from uctk.io.tables import write_table
-
-    check_output(output, ".csv", [Path(inputs.files)] if inputs.files else [])
-    pairs = find_duplicates(source, inputs, Bar())
-    write_table(output, ("a", "b", "similarity"), ({"a": a, "b": b, "similarity": s} for a, b, s in pairs))
-    say(f"Wrote {len(pairs)} pair(s) to {output}")
-
-
-COMMANDS = (demo, score, evaluate, duplicates)
+COMMANDS = (demo, score, evaluate)

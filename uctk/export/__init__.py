@@ -1,6 +1,6 @@
 """Checkpoints to one ONNX file that has proved itself. Needs the `train` extra."""
 
-from uctk.errors import require
+from uctk.core.errors import require
 
 require("segmentation_models_pytorch", "train", "Exporting")
 

@@ -8,21 +8,21 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from uctk.adaptive import measure_shortcut
-from uctk.errors import UctkError
-from uctk.export import proof
+from uctk.core.errors import UctkError
+from uctk.core.files import PathLike, check_output
+from uctk.core.model_file import ModelFile
+from uctk.core.records import UInt8Array
+from uctk.core.spec import Precision, Spec
+from uctk.data.datasets.sample import sample_frames
+from uctk.data.simulate import probe_images
+from uctk.export import parity
 from uctk.export.quantise import quantise
 from uctk.export.sources import assemble
 from uctk.export.trace import trace
-from uctk.io.files import PathLike, check_output
-from uctk.io.modelfile import ModelFile
-from uctk.io.sample import sample_frames
+from uctk.inference.early_exit import measure_early_exit
 from uctk.nn import checkpoint
 from uctk.nn.graph import PooledGraph, rewritten
-from uctk.records import Bytes
 from uctk.settings import ExportSettings
-from uctk.simulate import probe_images
-from uctk.spec import Precision, Spec
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +36,14 @@ class Exported:
     """Its provenance holds the results of the checks."""
 
 
-def sample_images(folder: PathLike, spec: Spec) -> Bytes:
+def sample_images(folder: PathLike, spec: Spec) -> UInt8Array:
     images = sample_frames(folder, _SAMPLE, spec.channels, spec.size, spec.spacing)
     if len(images) < _FEWEST:
         raise UctkError(f"{folder} has {len(images)} usable image(s), and {_FEWEST} are needed.")
     return images
 
 
-def convert(exact: ModelFile, graph: PooledGraph, precision: Precision, calibration: Bytes) -> ModelFile:
+def convert(exact: ModelFile, graph: PooledGraph, precision: Precision, calibration: UInt8Array) -> ModelFile:
     """An fp32 model in another precision, unchecked."""
     spec = replace(exact.spec, precision=precision)
     return ModelFile(quantise(exact, calibration) if precision == "int8" else trace(graph, spec), spec)
@@ -68,14 +68,16 @@ def export_model(
 
     graph = PooledGraph(spec, [rewritten(network) for network in networks])
     model = exact = ModelFile(trace(graph, spec), spec)
-    proof.check_structure(exact)
-    checks: dict[str, object] = {"difference_from_torch": proof.check_against_torch(exact, networks)}
+    parity.check_structure(exact)
+    checks: dict[str, object] = {"difference_from_torch": parity.check_against_torch(exact, networks)}
     if settings.precision != "fp32":
         used = len(images) // 3 if settings.precision == "int8" else 0
         model = convert(exact, graph, settings.precision, images[:used])
-        proof.check_structure(model)
-        checks["against_fp32"] = proof.check_precision(model, exact, images[used:])
-    shortcut = measure_shortcut(model, spec.passes, images) if settings.images and spec.passes > 1 else None
-    model.spec = replace(model.spec, shortcut=shortcut, provenance=spec.provenance | checks)
+        parity.check_structure(model)
+        checks["against_fp32"] = parity.check_precision(model, exact, images[used:])
+    early_exit = (
+        measure_early_exit(model, spec.passes, images) if settings.images and spec.passes > 1 else None
+    )
+    model.spec = replace(model.spec, early_exit=early_exit, provenance=spec.provenance | checks)
     model.write(Path(output))
     return Exported(Path(output), model.spec)

@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from uctk.errors import UctkError
-from uctk.io.modelfile import ModelFile
-from uctk.records import Array, Bytes
-from uctk.runtime.openvino import compile_graph
-from uctk.runtime.plan import MOVES, Plan
+from uctk.core.errors import UctkError
+from uctk.core.model_file import ModelFile
+from uctk.core.records import Array, UInt8Array
+from uctk.inference.backends.openvino import compile_graph
+from uctk.inference.backends.session import MOVES, SessionConfig
 
 _LEVELS = 127
 _CALIBRATION_PASSES = 2
@@ -29,7 +29,7 @@ def _repeated_convs(model: ModelFile) -> list[onnx.NodeProto]:
     return convs
 
 
-def _ranges(model: ModelFile, names: list[str], images: Bytes) -> dict[str, float]:
+def _ranges(model: ModelFile, names: list[str], images: UInt8Array) -> dict[str, float]:
     """Each tensor's largest magnitude, averaged over images so that one outlier does not set it."""
     probe = copy.deepcopy(model.proto)
     del probe.graph.output[:]
@@ -37,24 +37,26 @@ def _ranges(model: ModelFile, names: list[str], images: Bytes) -> dict[str, floa
         probe.graph.node.append(helper.make_node("Abs", [name], [f"{name}.abs"]))
         probe.graph.node.append(helper.make_node("ReduceMax", [f"{name}.abs"], [f"{name}.top"], keepdims=0))
         probe.graph.output.append(helper.make_tensor_value_info(f"{name}.top", onnx.TensorProto.FLOAT, []))
-    plan = Plan(ModelFile(probe, model.spec), _CALIBRATION_PASSES, outputs=tuple(f"{n}.top" for n in names))
-    request = compile_graph(plan, streams=1).create_infer_request()
-    tops = [[float(top) for top in request.infer(plan.feed(image[None])).values()] for image in images]
+    config = SessionConfig(
+        ModelFile(probe, model.spec), _CALIBRATION_PASSES, outputs=tuple(f"{n}.top" for n in names)
+    )
+    request = compile_graph(config, stream_count=1).create_infer_request()
+    tops = [[float(top) for top in request.infer(config.feed(image[None])).values()] for image in images]
     return dict(zip(names, np.maximum(np.mean(tops, 0) + np.std(tops, 0), 1e-6).tolist(), strict=True))
 
 
-def quantise(model: ModelFile, images: Bytes) -> onnx.ModelProto:
+def quantise(model: ModelFile, images: UInt8Array) -> onnx.ModelProto:
     proto = copy.deepcopy(model.proto)
     graph = proto.graph
     convs = _repeated_convs(ModelFile(proto, model.spec))
     if not convs:
         raise UctkError("This network has no convolution that int8 would speed up. Use fp16.")
-    makers = {name: node for node in graph.node for name in node.output}
+    producers = {name: node for node in graph.node for name in node.output}
     weights = {tensor.name: tensor for tensor in graph.initializer}
 
     def origin(name: str) -> str:
         """The tensor before any shuffle and crop, which then move bytes instead of floats."""
-        return origin(makers[name].input[0]) if makers[name].op_type in MOVES else name
+        return origin(producers[name].input[0]) if producers[name].op_type in MOVES else name
 
     origins = {conv.input[0]: origin(conv.input[0]) for conv in convs}
     ranges = _ranges(model, sorted(set(origins.values())), images)

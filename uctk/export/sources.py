@@ -9,12 +9,13 @@ import torch
 from msgspec.structs import replace
 
 from uctk import __version__
-from uctk.errors import UctkError, some
-from uctk.io.files import sha256
+from uctk.core.errors import UctkError, some
+from uctk.core.files import sha256
+from uctk.core.spec import Member, Spec, default_classes, imagenet_statistics
 from uctk.nn.checkpoint import Checkpoint, Weights
 from uctk.nn.network import ARCHITECTURES, Network, build_smp
-from uctk.settings import DEFAULT_DROPOUT, DEFAULT_PASSES, DEFAULT_SIZE, ExportSettings
-from uctk.spec import Member, Spec, default_classes, imagenet_statistics
+from uctk.settings import ExportSettings
+from uctk.settings.base import DEFAULT_DROPOUT, DEFAULT_PASSES, DEFAULT_SIZE
 
 log = logging.getLogger(__name__)
 

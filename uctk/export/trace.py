@@ -10,10 +10,10 @@ import torch
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
-from uctk.errors import UctkError, first_line
+from uctk.core.errors import UctkError, first_line
+from uctk.core.spec import Spec
+from uctk.inference.backends.session import OPSET, OUTPUTS
 from uctk.nn.graph import PooledGraph
-from uctk.runtime.plan import OPSET, OUTPUTS
-from uctk.spec import Spec
 
 
 def _simplify(model: onnx_ir.Model) -> None:

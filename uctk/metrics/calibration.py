@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from uctk.records import Array, Bytes
-from uctk.uncertainty import argmax, log
+from uctk.core.records import Array, UInt8Array
+from uctk.core.uncertainty import argmax, log
 
 BINS = 15
 BOX_MARGIN = 10
@@ -23,7 +23,7 @@ class Reliability:
     losses: Array = field(default_factory=lambda: np.zeros(2))
     """Summed negative log-likelihood and squared error."""
 
-    def update(self, probabilities: Array, truth: Bytes) -> None:
+    def update(self, probabilities: Array, truth: UInt8Array) -> None:
         """`probabilities` is (K, H, W) and `truth` is (H, W)."""
         rows = max(_CHUNK // truth.shape[1], 1)
         for start in range(0, len(truth), rows):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from uctk.records import Array
-from uctk.uncertainty import argmax
+from uctk.core.records import Array
+from uctk.core.uncertainty import argmax
 
 
 @dataclass(frozen=True)

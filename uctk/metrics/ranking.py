@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from uctk.records import Array, Scores
+from uctk.core.records import Array, Scores
 
 DIRECTIONS = {
     "segment_entropy": -1,

@@ -26,14 +26,14 @@ def _uses(output: Tensor) -> Counter[Any]:
 
 def fold_batchnorm(network: Network) -> None:
     """In place. A pair is folded only if nothing but the BatchNorm reads the convolution."""
-    makers: dict[Any, Any] = {}
+    producers: dict[Any, Any] = {}
     read: dict[str, Any] = {}
     calls = Counter[nn.Module]()
     with ExitStack() as hooks, torch.enable_grad():
         for name, module in network.named_modules():
             if type(module).__name__ in _PLAIN_CONVS:
                 hooks.enter_context(
-                    module.register_forward_hook(lambda m, i, out: makers.update({out.grad_fn: m}))
+                    module.register_forward_hook(lambda m, i, out: producers.update({out.grad_fn: m}))
                 )
             elif isinstance(module, nn.BatchNorm2d) and module.affine and module.track_running_stats:
                 hooks.enter_context(
@@ -43,7 +43,7 @@ def fold_batchnorm(network: Network) -> None:
         uses = _uses(network.eval()(torch.zeros(1, network.member.in_channels, *network.size)).logits)
     for name, source in read.items():
         norm: Any = network.get_submodule(name)
-        conv = makers.get(source)
+        conv = producers.get(source)
         if conv is not None and uses[source] == calls[conv] == calls[norm] == 1:
             conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(
                 conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias

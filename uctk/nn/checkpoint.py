@@ -12,10 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from uctk.errors import UctkError, first_line
-from uctk.io.files import atomic
+from uctk.core.errors import UctkError, first_line
+from uctk.core.files import atomic
+from uctk.core.spec import Spec
 from uctk.nn.network import Network, build_smp
-from uctk.spec import Spec
 
 Weights = dict[str, Tensor]
 _SPEC_KEY = "uctk"

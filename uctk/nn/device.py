@@ -2,7 +2,7 @@
 
 import torch
 
-from uctk.errors import UctkError
+from uctk.core.errors import UctkError
 
 
 def pick_device(name: str) -> torch.device:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from uctk.core.spec import Spec
+from uctk.core.uncertainty import entropy
 from uctk.nn.batchnorm import fold_batchnorm
 from uctk.nn.network import Network, Output
 from uctk.nn.passes import class_maps
 from uctk.nn.unet import rewrite_for_inference
-from uctk.spec import Spec
-from uctk.uncertainty import entropy
 
 _GRAM_CHANNELS, _GRAM_PRODUCTS = 64, 1 << 22
 

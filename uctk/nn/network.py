@@ -8,9 +8,9 @@ import segmentation_models_pytorch as smp
 import torch
 from torch import Tensor, nn
 
-from uctk.errors import UctkError, first_line
+from uctk.core.errors import UctkError, first_line
+from uctk.core.spec import Member, Spec
 from uctk.nn.passes import drop
-from uctk.spec import Member, Spec
 
 ARCHITECTURES = tuple(smp.MODEL_ARCHITECTURES_MAPPING)
 _SEGNET_STAGES = 3
@@ -114,10 +114,10 @@ class Network(nn.Module):
             skips = range(1, len(encoded) - 1) if self.sites == "skips" else ()
             self._feature_sites = [i for i in (*skips, len(encoded) - 1) if encoded[i].shape[1]]
             return [encoded[i].shape[1] for i in self._feature_sites]
-        makers = {id(out): name for name, out in made}  # The outermost module finishes last.
-        if any(id(stage) not in makers for stage in encoded[-_SEGNET_STAGES:]):
+        producers = {id(out): name for name, out in made}  # The outermost module finishes last.
+        if any(id(stage) not in producers for stage in encoded[-_SEGNET_STAGES:]):
             raise UctkError(f"Dropout cannot be put inside {self.member.encoder}. Use `skips` instead.")
-        self._inner_sites = [makers[id(stage)] for stage in encoded[-_SEGNET_STAGES:]]
+        self._inner_sites = [producers[id(stage)] for stage in encoded[-_SEGNET_STAGES:]]
         self._inner_sites += [f"decoder.blocks.{i}" for i in range(_SEGNET_STAGES)]
         return [dict(made)[name].shape[1] for name in self._inner_sites]
 

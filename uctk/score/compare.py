@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from uctk.core.records import Array, Row, UInt8Array
+from uctk.data.readers.scan import Geometry
 from uctk.metrics.calibration import BOX_MARGIN, Reliability
 from uctk.metrics.overlap import Confusion, bounds, hd95
-from uctk.records import Array, Bytes, Geometry, Row
 
 
-def compare_masks(rows: Sequence[Row], mask: Bytes, truth: Bytes, geometry: Geometry) -> None:
+def compare_masks(rows: Sequence[Row], mask: UInt8Array, truth: UInt8Array, geometry: Geometry) -> None:
     """One row for each class, of a frame or of a whole volume."""
     steps = None
     if geometry.spacing:
@@ -21,7 +22,7 @@ def compare_masks(rows: Sequence[Row], mask: Bytes, truth: Bytes, geometry: Geom
         row.hd95_mm = hd95(predicted, true, steps) if steps else None
 
 
-def count_pixels(probabilities: Array, truth: Bytes) -> dict[str, Reliability]:
+def count_pixels(probabilities: Array, truth: UInt8Array) -> dict[str, Reliability]:
     """Over a whole frame, and inside the box around its true foreground."""
     counts = {"image": Reliability(), "box": Reliability()}
     counts["image"].update(probabilities, truth)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from uctk.core.records import Array, Row
 from uctk.metrics import ranking
 from uctk.metrics.calibration import BINS, BOX_MARGIN, Reliability
-from uctk.records import Array, Row
 
 FORMAT_VERSION = 1
 _MEANS = ("dice", "iou", "precision", "recall", "hd95_px", "hd95_mm")
@@ -40,7 +40,7 @@ class Table:
                 labels = {
                     "case": patients.get(row.path, row.path),
                     "folder": _folder(row.path),
-                    "class": row.name,
+                    "class": row.class_name,
                     "status": row.status,
                 }
                 for name, value in (labels | {name: getattr(row, name) for name in _NUMBERS}).items():

@@ -3,21 +3,15 @@
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
-from uctk.io.layout import Layout
-from uctk.io.modelfile import ModelFile
-from uctk.parallel import Timer
-from uctk.predict import Model
-from uctk.records import Item
+from uctk.core.model_file import ModelFile
+from uctk.core.parallel import Timer
+from uctk.core.spec import EarlyExit
+from uctk.data.datasets.item import Item
+from uctk.inference.model import Model
 from uctk.score.journal import Result
+from uctk.score.layout import Layout
 from uctk.score.scorer import Scorer
-from uctk.settings import (
-    GroupSettings,
-    InputSettings,
-    OutputSettings,
-    ReviewSettings,
-    RuntimeSettings,
-)
-from uctk.spec import Shortcut
+from uctk.settings import GroupSettings, InputSettings, OutputSettings, ReviewSettings, RuntimeSettings
 
 
 @dataclass(frozen=True)
@@ -32,7 +26,7 @@ class Job:
     outputs: OutputSettings = OutputSettings()
     review: ReviewSettings = ReviewSettings()
     groups: GroupSettings = GroupSettings()
-    shortcut: Shortcut | None = None
+    early_exit: EarlyExit | None = None
 
     def model(self, concurrent: bool, threads: int | None = None) -> Model:
         return Model(
@@ -41,7 +35,7 @@ class Job:
             concurrent=concurrent,
             threads=threads,
             review=self.review,
-            shortcut=self.shortcut,
+            early_exit=self.early_exit,
         )
 
     def scorer(self, model: Model) -> Scorer:
@@ -49,7 +43,7 @@ class Job:
 
 
 @dataclass
-class Effort:
+class RunStats:
     """What did the work and how long it took."""
 
     runtimes: list[dict[str, str]] = field(default_factory=list)
@@ -62,20 +56,20 @@ class Effort:
             self.timer.add(stage, spent)
 
 
-Executor = Callable[[Job, Model, Sequence[Item], Effort], Generator[Result, None, None]]
+Executor = Callable[[Job, Model, Sequence[Item], RunStats], Generator[Result, None, None]]
 
 
 def score_here(
-    job: Job, model: Model, items: Sequence[Item], effort: Effort
+    job: Job, model: Model, items: Sequence[Item], stats: RunStats
 ) -> Generator[Result, None, None]:
-    with effort.timer("compile"):
+    with stats.timer("compile"):
         batcher, scorer = model.start(), job.scorer(model)
     runtime = {
         "backend": model.runtime.backend,
         "device": model.runtime.device,
         "version": model.runtime.version,
     }
-    effort.include(runtime, {})
+    stats.include(runtime, {})
     batcher.timer = scorer.timer
     yield from scorer.score(items)
-    effort.include(runtime, scorer.timer.seconds)
+    stats.include(runtime, scorer.timer.seconds)

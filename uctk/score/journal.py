@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from uctk.errors import UctkError
-from uctk.io.files import STATE_FOLDER
-from uctk.io.layout import Layout
+from uctk.core.errors import UctkError
+from uctk.core.files import STATE_FOLDER
+from uctk.core.records import Row, Segment
 from uctk.metrics.calibration import Reliability
-from uctk.records import Row, Segment
+from uctk.score.layout import Layout
 
 FORMAT_VERSION = 1
 _COMMIT_SECONDS = 1.0
@@ -37,6 +37,11 @@ class Result:
     counts: dict[str, Reliability] = field(default_factory=dict)
     last: bool = True
     """Whether this completes its input."""
+
+
+def _row(text: str) -> Row:
+    stored = {"name": "class_name", "coverage": "area_fraction"}
+    return Row(**{stored.get(key, key): value for key, value in json.loads(text).items()})
 
 
 class Journal:
@@ -91,11 +96,13 @@ class Journal:
         counts = json.dumps({key: value.to_lists() for key, value in result.counts.items()})
         for row in result.rows:
             values = json.dumps({key: value for key, value in vars(row).items() if value is not None})
-            segments = json.dumps([vars(segment) for segment in result.segments if segment.name == row.name])
+            segments = json.dumps(
+                [vars(segment) for segment in result.segments if segment.class_name == row.class_name]
+            )
             own = counts if row is result.rows[0] else "{}"
             self._db.execute(
                 "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)",
-                (name, row.name, row.segment_entropy, values, segments, own),
+                (name, row.class_name, row.segment_entropy, values, segments, own),
             )
             if row.status == "error":
                 self._failed.add(result.name)
@@ -118,11 +125,9 @@ class Journal:
 
     def rows(self, key: Callable[[Row], float] | None = None) -> Iterator[Row]:
         """Sorted by `key`, then by path, frame and class. SQLite sorts on disk where it must."""
-        self._db.create_function("sort_key", 1, lambda text: key(Row(**json.loads(text))) if key else 0)
+        self._db.create_function("sort_key", 1, lambda text: key(_row(text)) if key else 0)
         order = "sort_key(row), name, position" if key else "name, position"
-        return (
-            Row(**json.loads(text)) for (text,) in self._db.execute(f"SELECT row FROM shown ORDER BY {order}")
-        )
+        return (_row(text) for (text,) in self._db.execute(f"SELECT row FROM shown ORDER BY {order}"))
 
     def segments(self) -> Iterator[dict[str, Any]]:
         query = (

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from uctk.errors import UctkError, some
-from uctk.predict import Model
-from uctk.records import Item
+from uctk.core.errors import UctkError, some
+from uctk.data.datasets.item import Item
+from uctk.inference.model import Model
 from uctk.score.job import Job
 from uctk.score.journal import Journal
 
@@ -42,8 +42,8 @@ def check_same_job(job: Job, model: Model, root: Path, journal: Journal) -> None
         **msgspec.to_builtins(job.inputs),
         **msgspec.to_builtins(job.outputs),
         "passes": model.passes,
-        "adaptive": job.shortcut is not None,
-        "review_above": job.shortcut and job.review.review_above,  # It decides which images go on.
+        "adaptive": job.early_exit is not None,
+        "review_above": job.early_exit and job.review.review_above,  # It decides which images go on.
         "batch_size": None,
         "overwrite": None,
         "export_review": None,

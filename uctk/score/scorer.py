@@ -12,21 +12,22 @@ from operator import add
 import cv2
 import numpy as np
 
-from uctk.errors import InputError, NoImageError
-from uctk.io.files import atomic, write_image
-from uctk.io.layout import Layout, stem
-from uctk.io.masks import Labelling, parse_values
-from uctk.io.scans import format_of
+from uctk.core.errors import InputError, NoImageError
+from uctk.core.files import atomic, write_image
+from uctk.core.parallel import Timer
+from uctk.core.records import Row, Scores, UInt8Array
+from uctk.core.uncertainty import UncertaintySums
+from uctk.data.datasets.item import Item
+from uctk.data.datasets.masks import LabelDecoder, parse_values
+from uctk.data.readers.scans import format_of
+from uctk.inference.frames import PredictedFrame, Step, run_frames
+from uctk.inference.model import Model
+from uctk.inference.segments import segments_3d
 from uctk.metrics.calibration import Reliability
-from uctk.parallel import Timer
-from uctk.predict import Model
-from uctk.records import Bytes, Item, Row, Scores
 from uctk.score.compare import compare_masks, count_pixels
-from uctk.score.frames import Seen, Step, run_frames
 from uctk.score.journal import Result
-from uctk.segments import segments_3d
+from uctk.score.layout import Layout, stem
 from uctk.settings import InputSettings, OutputSettings
-from uctk.uncertainty import Evidence
 
 PREVIEW_SIDE = 1280
 
@@ -35,11 +36,11 @@ PREVIEW_SIDE = 1280
 class Slice:
     """What a volume needs of each slice."""
 
-    pixels: Bytes
-    mask: Bytes
-    levels: Bytes
-    truth: Bytes | None
-    evidence: Evidence
+    pixels: UInt8Array
+    mask: UInt8Array
+    levels: UInt8Array
+    truth: UInt8Array | None
+    sums: UncertaintySums
     ood_score: float | None
     counts: dict[str, Reliability]
 
@@ -61,20 +62,20 @@ class Scorer:
     ) -> None:
         self._model, self._layout, self._stride, self._outputs = model, layout, inputs.stride, outputs
         self._classes = model.spec.classes
-        self._labelling = (
-            Labelling(len(self._classes), parse_values(inputs.mask_values), self._classes)
+        self._decoder = (
+            LabelDecoder(len(self._classes), parse_values(inputs.mask_values), self._classes)
             if labelled
             else None
         )
         self.timer = Timer()
 
-    def _write(self, name: str, pixels: Bytes) -> None:
+    def _write(self, name: str, pixels: UInt8Array) -> None:
         write_image(self._layout.root / name, pixels, self._layout.scratch)
 
-    def _write_mask(self, name: str, mask: Bytes) -> None:
+    def _write_mask(self, name: str, mask: UInt8Array) -> None:
         self._write(name, mask * np.uint8(255) if len(self._classes) == 1 else mask)
 
-    def _write_preview(self, name: str, pixels: Bytes) -> None:
+    def _write_preview(self, name: str, pixels: UInt8Array) -> None:
         if self._outputs.report:
             if (scale := PREVIEW_SIDE / max(pixels.shape[:2])) < 1:
                 size = [math.ceil(side * scale) for side in pixels.shape[1::-1]]
@@ -82,7 +83,7 @@ class Scorer:
             self._write(f"previews/{name}.jpg", pixels)
 
     @staticmethod
-    def _rows(scores: list[Scores], item: Item, frame: int | None, file: str, mask: Bytes) -> list[Row]:
+    def _rows(scores: list[Scores], item: Item, frame: int | None, file: str, mask: UInt8Array) -> list[Row]:
         return [
             Row(
                 **vars(own),
@@ -95,42 +96,45 @@ class Scorer:
             for label, own in enumerate(scores, start=1)
         ]
 
-    def _frame(self, seen: Seen) -> Result | Slice:
-        found, geometry, counts = seen.prediction, seen.scan.geometry, {}
+    def _frame(self, predicted: PredictedFrame) -> Result | Slice:
+        found, geometry, counts = predicted.prediction, predicted.scan.geometry, {}
         with self.timer("measure"):
-            mask, levels, evidence = found.mask, found.entropy_levels, found.evidence
-            if seen.truth is not None:
-                counts = count_pixels(found.probabilities, seen.truth)
-            if seen.scan.kind == "volume":
+            mask, levels, sums = found.mask, found.entropy_levels, found.sums
+            if predicted.truth is not None:
+                counts = count_pixels(found.probabilities, predicted.truth)
+            if predicted.scan.kind == "volume":
                 return Slice(
-                    seen.pixels[..., 0],
+                    predicted.pixels[..., 0],
                     mask,
                     levels,
-                    seen.truth,
-                    evidence,
-                    self._model.ood_score(found.pooled),
+                    predicted.truth,
+                    sums,
+                    self._model.assessor.ood_score(found.outputs),
                     counts,
                 )
-            frame = seen.index if seen.scan.kind == "clip" else None
-            name = stem(seen.item.name, frame)
-            rows, segments = self._rows(found.scores, seen.item, frame, f"{name}.png", mask), found.segments
+            frame = predicted.index if predicted.scan.kind == "clip" else None
+            name = stem(predicted.item.name, frame)
+            rows, segments = (
+                self._rows(found.scores, predicted.item, frame, f"{name}.png", mask),
+                found.segments,
+            )
             for row in rows if geometry.spacing else ():
                 row.area_mm2 = (row.area_px or 0) * math.prod(geometry.spacing or ())
-            if seen.truth is not None:
-                compare_masks(rows, mask, seen.truth, geometry)
+            if predicted.truth is not None:
+                compare_masks(rows, mask, predicted.truth, geometry)
         with self.timer("write"), _writing():
             self._write_mask(f"masks/{name}.png", mask)
             self._write(f"entropy/{name}.png", levels)
-            self._write_preview(name, seen.pixels)
-            if self._outputs.dicom_seg and format_of(seen.item.name) == "dicom":
-                from uctk.io.seg import write_seg
+            self._write_preview(name, predicted.pixels)
+            if self._outputs.dicom_seg and format_of(predicted.item.name) == "dicom":
+                from uctk.score.seg import write_seg
 
                 with atomic(self._layout.root / f"seg/{name}.dcm", self._layout.scratch) as partial:
-                    write_seg(seen.item.path, frame, mask, self._classes, self._model.file.hash, partial)
-        return Result(seen.item.name, rows, segments, counts)
+                    write_seg(predicted.item.path, frame, mask, self._classes, self._model.file.hash, partial)
+        return Result(predicted.item.name, rows, segments, counts)
 
     def _volume(self, steps: list[Step[Result | Slice]]) -> Result:
-        from uctk.io.nifti import Volume
+        from uctk.data.readers.nifti import Volume
 
         item, scan = steps[0].item, steps[0].scan
         slices = [step.outcome for step in steps if isinstance(step.outcome, Slice)]
@@ -140,8 +144,8 @@ class Scorer:
         assert scan is not None
         with self.timer("measure"):
             mask, levels = np.stack([s.mask for s in slices]), np.stack([s.levels for s in slices])
-            scores = self._model.assess(
-                reduce(add, (s.evidence for s in slices)), [s.ood_score for s in slices]
+            scores = self._model.assessor.scores(
+                reduce(add, (s.sums for s in slices)), [s.ood_score for s in slices]
             )
             rows, volume = self._rows(scores, item, None, item.name, mask), Volume(item.path)
             voxel, nats = float(volume.steps.prod()), math.log(len(self._classes) + 1) / 255
@@ -160,7 +164,7 @@ class Scorer:
                 with atomic(self._layout.root / folder / item.name, self._layout.scratch) as partial:
                     volume.write_like(values, partial)
             if self._outputs.report:
-                shown = max(slices, key=lambda s: (s.mask.any(), s.evidence.entropy))
+                shown = max(slices, key=lambda s: (s.mask.any(), s.sums.entropy))
                 self._write_preview(item.name, shown.pixels)
                 self._write_mask(f"previews/{item.name}.mask.png", shown.mask)
                 self._write(f"previews/{item.name}.entropy.png", shown.levels)
@@ -187,7 +191,7 @@ class Scorer:
         return result
 
     def score(self, items: Iterable[Item]) -> Iterator[Result]:
-        steps = run_frames(self._model, items, self._stride, self._labelling, self._frame, self.timer)
+        steps = run_frames(self._model, items, self._stride, self._decoder, self._frame, self.timer)
         for item, own in itertools.groupby(steps, lambda step: step.item):
             if format_of(item.name) != "nifti":
                 yield from map(self._result, own)

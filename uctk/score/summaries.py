@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from uctk.io.layout import Layout
-from uctk.io.tables import write_table
-from uctk.predict import Model
-from uctk.records import STATUSES, Row
-from uctk.review import Rule
+from uctk.core.records import STATUSES, Row
+from uctk.data.tables import write_table
+from uctk.inference.model import Model
+from uctk.inference.quality import ReviewRule
 from uctk.score.journal import Journal
+from uctk.score.layout import Layout
 from uctk.settings import ReviewSettings
 
 _SHOWN = 5
@@ -39,7 +39,7 @@ _CLIPS = (
 )
 
 
-class Decided:
+class RankedRows:
     """A journal's rows with their status. The rule is applied here, so changing it rescores nothing."""
 
     def __init__(self, journal: Journal, model: Model, settings: ReviewSettings) -> None:
@@ -50,7 +50,7 @@ class Decided:
                 for name in model.spec.classes
             }
             limits = {name: limit for name, limit in found.items() if limit is not None}
-        self._journal, self.rule = journal, Rule(settings, model.calibration, limits)
+        self._journal, self.rule = journal, ReviewRule(settings, model.calibration, limits)
 
     def _decide(self, row: Row) -> Row:
         self.rule.apply(row)
@@ -73,7 +73,7 @@ def _clip_rows(rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
     ):
         clips: dict[str, Any] = {}
         for row in frames:
-            clip = clips.setdefault(row.name, Counter(dict.fromkeys(STATUSES, 0)))
+            clip = clips.setdefault(row.class_name, Counter(dict.fromkeys(STATUSES, 0)))
             clip.update(["frames", row.status])
             if row.segment_entropy is not None:
                 clip.update(masks=1, entropy=row.segment_entropy)
@@ -87,7 +87,7 @@ def _clip_rows(rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
 
 
 @dataclass
-class Tally:
+class StatusCounts:
     """Rows of each status, and the first few that need a look."""
 
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(STATUSES, 0))
@@ -108,17 +108,17 @@ class Tally:
             self.errors.append(row)
 
 
-def write_tables(layout: Layout, journal: Journal, rows: Decided, labelled: bool) -> Tally:
-    tally = Tally()
+def write_tables(layout: Layout, journal: Journal, rows: RankedRows, labelled: bool) -> StatusCounts:
+    status_counts = StatusCounts()
 
     def ranked() -> Iterator[dict[str, Any]]:
         for rank, row in enumerate(rows.worst_first(), start=1):
-            tally.add(row)
-            yield {**vars(row), "rank": rank, "class": row.name}
+            status_counts.add(row)
+            yield {**vars(row), "rank": rank, "class": row.class_name}
 
     columns = _SCORES + _CALIBRATED * (rows.rule.calibration is not None) + _LABELLED * labelled
     write_table(layout.root / "scores.csv", columns, ranked(), layout.scratch)
     write_table(layout.root / "segments.csv", _SEGMENTS, journal.segments(), layout.scratch)
-    if tally.has_clips:
+    if status_counts.has_clips:
         write_table(layout.root / "clips.csv", _CLIPS, _clip_rows(rows.by_path()), layout.scratch)
-    return tally
+    return status_counts

@@ -1,5 +1,5 @@
 """Training. Needs the `train` extra."""
 
-from uctk.errors import require
+from uctk.core.errors import require
 
 require("segmentation_models_pytorch", "train", "Training")

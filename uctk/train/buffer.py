@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.nn.functional import max_pool2d
 
-from uctk.errors import UctkError, first_line
-from uctk.io.files import atomic
+from uctk.core.errors import UctkError, first_line
+from uctk.core.files import atomic
+from uctk.core.records import Array
 from uctk.nn.graph import features
 from uctk.nn.network import Network
-from uctk.records import Array
 from uctk.train.data import Dataset
 from uctk.train.ucbound import predictive_entropy
 
@@ -22,21 +22,21 @@ _BOUNDARY_RADIUS = 2
 
 
 @dataclass(frozen=True)
-class Buffer:
+class ReplayBuffer:
     frames: Array
     """As in a Dataset. Within a task, the most wanted come first."""
     task: Array
 
-    def extended(self, frames: Array, task: int, size: int) -> "Buffer":
+    def extended(self, frames: Array, task: int, size: int) -> "ReplayBuffer":
         """With a new task's exemplars, and cut to `size` by taking from each task in turn."""
         tasks = np.hstack([self.task, np.full(len(frames), task)])
         rank = np.arange(len(tasks)) - np.searchsorted(tasks, tasks)
         kept = np.sort(np.argsort(rank, kind="stable")[:size])
-        return Buffer(np.concatenate([self.frames, frames])[kept], tasks[kept])
+        return ReplayBuffer(np.concatenate([self.frames, frames])[kept], tasks[kept])
 
     @staticmethod
-    def empty(like: Array) -> "Buffer":
-        return Buffer(np.array(like[:0]), np.zeros(0, int))
+    def empty(like: Array) -> "ReplayBuffer":
+        return ReplayBuffer(np.array(like[:0]), np.zeros(0, int))
 
     def write(self, run: Path) -> None:
         if not len(self.task):
@@ -46,7 +46,7 @@ class Buffer:
             np.savez_compressed(partial, format_version=FORMAT_VERSION, frames=self.frames, task=self.task)
 
     @staticmethod
-    def read(run: Path) -> "Buffer | None":
+    def read(run: Path) -> "ReplayBuffer | None":
         if not (run / FILE).exists():
             return None
         try:
@@ -55,7 +55,7 @@ class Buffer:
                     raise UctkError(
                         f"{run / FILE} has format version {stored['format_version']}. Upgrade uctk."
                     )
-                return Buffer(stored["frames"], stored["task"])
+                return ReplayBuffer(stored["frames"], stored["task"])
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise UctkError(f"{run / FILE} is damaged: {first_line(error)}") from error
 

@@ -10,17 +10,19 @@ from pathlib import Path
 
 import numpy as np
 
-from uctk.augment import augment
-from uctk.errors import InputError, NoImageError, UctkError
-from uctk.io.discover import Listing
-from uctk.io.files import PathLike
-from uctk.io.masks import MAX_CLASSES, Labelling, Truth, parse_values
-from uctk.io.scans import open_scan
-from uctk.labels.attach import discover_labelled
-from uctk.parallel import Progress, ordered_map
-from uctk.preprocess import Placement
-from uctk.records import Array, Item
-from uctk.settings import FitSettings, InputSettings, TrainSettings
+from uctk.core.errors import InputError, NoImageError, UctkError
+from uctk.core.files import PathLike
+from uctk.core.parallel import Progress, ordered_map
+from uctk.core.records import Array
+from uctk.data.annotations.attach import discover_labelled
+from uctk.data.augment import augment
+from uctk.data.datasets.discover import Listing
+from uctk.data.datasets.item import Item
+from uctk.data.datasets.masks import MAX_CLASSES, GroundTruth, LabelDecoder, parse_values
+from uctk.data.preprocess import ResizeTransform
+from uctk.data.readers.scans import open_scan
+from uctk.settings import InputSettings, TrainSettings
+from uctk.settings.training import FitSettings
 
 _MOST_NAMED = 20
 _MOST_COPIES = 5
@@ -102,18 +104,21 @@ def load_dataset(
     listed, names = listing.items, listing.classes
     size = settings.size[0], settings.size[-1]
     classes = len(names) or len(inputs.mask_values[1:]) or None
-    labelling = Labelling(classes, parse_values(inputs.mask_values), names)
+    decoder = LabelDecoder(classes, parse_values(inputs.mask_values), names)
 
     def read(item: Item) -> list[Array] | InputError:
         try:
             scan = open_scan(item)
             if not item.labelled:
                 raise InputError("no mask was found for it; see --unpaired")
-            truth, place = Truth(item, scan, labelling), Placement.of(scan.geometry, size, settings.spacing)
+            truth, transform = (
+                GroundTruth(item, scan, decoder),
+                ResizeTransform.of(scan.geometry, size, settings.spacing),
+            )
             channels = settings.channels or scan.channels or 1
             return [
                 np.concatenate(
-                    [place.image_to_grid(frame.load(), channels), place.labels_to_grid(labels)[None]]
+                    [transform.resize_image(frame.load(), channels), transform.resize_labels(labels)[None]]
                 )
                 for frame in scan.frames(inputs.stride)
                 if (labels := truth.labels(frame.index)) is not None

@@ -14,16 +14,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from uctk.errors import UctkError
-from uctk.io.files import atomic
+from uctk.core.errors import UctkError
+from uctk.core.files import atomic
+from uctk.core.parallel import Progress, Timer, cores
+from uctk.core.records import Array
 from uctk.metrics.overlap import Confusion
 from uctk.nn.device import half_type, pick_device
 from uctk.nn.network import Network
 from uctk.nn.passes import probabilities
 from uctk.nn.unet import rewrite_for_training
-from uctk.parallel import Progress, Timer, cores
-from uctk.records import Array
-from uctk.settings import FitSettings, TrainSettings
+from uctk.settings import TrainSettings
+from uctk.settings.training import FitSettings
 from uctk.train.data import Batches, Dataset
 from uctk.train.losses import gated_loss, one_hot, segmentation_loss
 

@@ -13,34 +13,28 @@ import msgspec
 import numpy as np
 import torch
 
-from uctk.augment import mirrors
-from uctk.duplicates import independent_groups
-from uctk.errors import UctkError
+from uctk.core.errors import UctkError
+from uctk.core.files import CURVES, STATE_FOLDER, PathLike, sha256, write_json
+from uctk.core.model_file import ModelFile
+from uctk.core.parallel import Progress, silent
+from uctk.core.records import Array
+from uctk.core.spec import Spec
+from uctk.data.augment import mirrors
+from uctk.data.datasets.patients import independent_groups
+from uctk.data.tables import write_table
 from uctk.export import export_model
-from uctk.io.files import CURVES, STATE_FOLDER, PathLike, sha256, write_json
-from uctk.io.modelfile import ModelFile
-from uctk.io.tables import write_table
 from uctk.nn import checkpoint
 from uctk.nn.device import pick_device
 from uctk.nn.graph import rewritten
 from uctk.nn.network import Network
-from uctk.parallel import Progress, silent
-from uctk.records import Array
-from uctk.report.figures import training_curves
 from uctk.score.run import Summary
-from uctk.settings import (
-    DEFAULT_PASSES,
-    AdaptSettings,
-    ExportSettings,
-    FitSettings,
-    GroupSettings,
-    InputSettings,
-    TrainSettings,
-)
-from uctk.spec import Spec
+from uctk.settings import AdaptSettings, ExportSettings, GroupSettings, InputSettings, TrainSettings
+from uctk.settings.base import DEFAULT_PASSES
+from uctk.settings.training import FitSettings
 from uctk.train import run as runs
-from uctk.train.buffer import FILE, Buffer, choose_exemplars
+from uctk.train.buffer import FILE, ReplayBuffer, choose_exemplars
 from uctk.train.data import Dataset, load_dataset
+from uctk.train.figures import training_curves
 from uctk.train.loop import Objective
 from uctk.train.split import held_out
 from uctk.train.tasks import Lineage, Task
@@ -70,7 +64,7 @@ class _Stage:
     groups: GroupSettings
     progress: Progress
     earlier: Lineage = field(default_factory=Lineage)
-    buffer: Buffer | None = None
+    buffer: ReplayBuffer | None = None
 
     def _train(self, held: Array) -> None:
         histories = [
@@ -102,7 +96,7 @@ class _Stage:
         frames = choose_exemplars(
             network, self.data, rows, keep, settings.selection, settings.buffer_size, settings.seed
         )
-        buffer = self.buffer or Buffer.empty(frames)
+        buffer = self.buffer or ReplayBuffer.empty(frames)
         buffer.extended(frames, len(self.earlier.tasks), settings.buffer_size).write(self.run)
 
     def _measure(self, held: Array) -> Summary:
@@ -184,7 +178,7 @@ def adapt_model(
 ) -> Summary:
     """Teach the model of the run `source` a new task. Of the old data, only its buffer is trained on."""
     run, name = _prepare(output, data, settings)
-    earlier, buffer = Lineage.read(Path(source)), Buffer.read(Path(source))
+    earlier, buffer = Lineage.read(Path(source)), ReplayBuffer.read(Path(source))
     old, networks = checkpoint.load_trained(Path(source))
     terms = settings.terms
     if terms.replay and buffer is None:

@@ -12,16 +12,18 @@ import msgspec
 import torch
 
 from uctk import __version__
-from uctk.errors import UctkError, first_line
-from uctk.io.files import STATE_FOLDER, write_bytes, write_json
-from uctk.io.tables import write_table
+from uctk.core.errors import UctkError, first_line
+from uctk.core.files import STATE_FOLDER, write_bytes, write_json
+from uctk.core.parallel import Progress
+from uctk.core.records import Array
+from uctk.core.spec import Member, Spec, default_classes, imagenet_statistics
+from uctk.data.tables import write_table
 from uctk.nn import checkpoint
 from uctk.nn.device import pick_device
 from uctk.nn.network import Network, build_smp
-from uctk.parallel import Progress
-from uctk.records import Array
-from uctk.settings import FitSettings, Settings, TrainSettings
-from uctk.spec import Member, Spec, default_classes, imagenet_statistics
+from uctk.settings import TrainSettings
+from uctk.settings.base import Settings
+from uctk.settings.training import FitSettings
 from uctk.train.data import Dataset
 from uctk.train.loop import Epoch, Objective, Supervised, Trainer
 

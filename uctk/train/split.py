@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from uctk.errors import UctkError, some
-from uctk.io.tables import read_by_path
-from uctk.records import Array
-from uctk.settings import FitSettings
+from uctk.core.errors import UctkError, some
+from uctk.core.records import Array
+from uctk.data.tables import read_by_path
+from uctk.settings.training import FitSettings
 from uctk.train.data import Dataset
 
 log = logging.getLogger(__name__)

@@ -11,18 +11,18 @@ from typing import Any
 
 import msgspec
 
-from uctk.errors import UctkError
-from uctk.io.discover import Listing
-from uctk.io.files import STATE_FOLDER, write_json
-from uctk.io.layout import Layout
-from uctk.io.modelfile import ModelFile
-from uctk.io.tables import write_table
-from uctk.parallel import Progress
-from uctk.records import Item
-from uctk.report.figures import task_curves
+from uctk.core.errors import UctkError
+from uctk.core.files import STATE_FOLDER, write_json
+from uctk.core.model_file import ModelFile
+from uctk.core.parallel import Progress
+from uctk.data.datasets.discover import Listing
+from uctk.data.datasets.item import Item
+from uctk.data.tables import write_table
 from uctk.score.job import Job
+from uctk.score.layout import Layout
 from uctk.score.run import Summary, run_job
 from uctk.settings import InputSettings, OutputSettings
+from uctk.train.figures import task_curves
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uctk.core.records import Array
+from uctk.core.uncertainty import entropy
 from uctk.nn.network import Network
 from uctk.nn.passes import class_maps, probabilities
-from uctk.records import Array
 from uctk.settings import AdaptSettings
 from uctk.train.data import augmented
 from uctk.train.loop import Objective
 from uctk.train.losses import one_hot, segmentation_loss
-from uctk.uncertainty import entropy
 
 EPSILON = 1e-6
 

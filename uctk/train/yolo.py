@@ -13,21 +13,21 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.ops import box_convert, box_iou
 
-from uctk.errors import UctkError, require
-from uctk.export.proof import TOLERANCE, check_structure
+from uctk.core.errors import UctkError, require
+from uctk.core.files import CURVES, STATE_FOLDER, write_bytes
+from uctk.core.model_file import ModelFile
+from uctk.core.parallel import Progress
+from uctk.core.spec import Member, Spec
+from uctk.data.shapes import parts_of
+from uctk.export.parity import TOLERANCE, check_structure
 from uctk.export.trace import to_onnx
-from uctk.io.files import CURVES, STATE_FOLDER, write_bytes
-from uctk.io.modelfile import ModelFile
+from uctk.inference.backends import openvino
+from uctk.inference.backends.session import DETECTOR_OUTPUTS, SessionConfig
 from uctk.nn.checkpoint import member_path, read_tensors
 from uctk.nn.graph import features
-from uctk.parallel import Progress
-from uctk.report.figures import training_curves
-from uctk.runtime import openvino
-from uctk.runtime.plan import DETECTOR_OUTPUTS, Plan
 from uctk.settings import InputSettings, RetrainSettings
-from uctk.shapes import parts_of
-from uctk.spec import Member, Spec
 from uctk.train.data import load_dataset
+from uctk.train.figures import training_curves
 from uctk.train.loop import Objective, Trainer
 from uctk.train.split import held_out
 
@@ -93,8 +93,8 @@ def _export(network: Any, spec: Spec, images: Tensor) -> ModelFile:
     expected = graph(images)[0].numpy()
     model = ModelFile(to_onnx(graph, {"image": images}, {"image": {0: "images"}}, DETECTOR_OUTPUTS), spec)
     check_structure(model)
-    lane = openvino.open_runtime(Plan(model, 1, len(images), DETECTOR_OUTPUTS)).lanes[0]
-    if not (error := np.abs(lane(images.numpy())["probabilities"] - expected).max()) <= TOLERANCE:
+    stream = openvino.open_runtime(SessionConfig(model, 1, len(images), DETECTOR_OUTPUTS)).streams[0]
+    if not (error := np.abs(stream(images.numpy())["probabilities"] - expected).max()) <= TOLERANCE:
         raise UctkError(f"The exported detector differs from PyTorch by {error:.2g} in probability.")
     return model
 

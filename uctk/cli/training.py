@@ -1,0 +1,79 @@
+"""The commands that train: train, adapt and augmentations."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from uctk.cli import options
+from uctk.cli.console import Bar, say, say_table
+from uctk.cli.scoring import finish
+from uctk.settings import (
+    AdaptSettings,
+    GroupSettings,
+    InputSettings,
+    TrainSettings,
+)
+
+
+def _learning(command: options.Command) -> options.Command:
+    """What `train` and `adapt` both take."""
+    for add in (
+        click.option("--config", type=options.PATH, help="A TOML file of settings. Options override it."),
+        click.option(
+            "--masks", type=options.PATH, multiple=True, help="The folder of masks, once for each DATA."
+        ),
+        options.output("The folder of the run."),
+        click.argument("data", nargs=-1, required=True, type=options.PATH),
+    ):
+        command = add(command)
+    return command
+
+
+@click.command()
+@_learning
+@options.settings(settings=TrainSettings, inputs=InputSettings, groups=GroupSettings)
+def train(**arguments: Any) -> None:
+    """Train a model on folders of images and masks.
+
+    Writes a checkpoint, model.onnx, metrics and curves. Running the same command again resumes.
+    """
+    from uctk.train.pipeline import train_model
+
+    summary = train_model(**arguments, progress=Bar())
+    say(f"Wrote {arguments['output'] / 'model.onnx'}. On the held-out data:")
+    finish(summary)
+
+
+@click.command()
+@click.argument("source", metavar="RUN", type=options.PATH)
+@_learning
+@options.settings(settings=AdaptSettings, inputs=InputSettings, groups=GroupSettings)
+def adapt(**arguments: Any) -> None:
+    """Teach a trained run a new organ or scanner, and measure what it forgets."""
+    from uctk.train.pipeline import adapt_model
+
+    summary = adapt_model(**arguments, progress=Bar())
+    metrics = summary.metrics or {}
+    say_table(list(metrics["tasks"][0]), [list(row.values()) for row in metrics["tasks"]])
+    say_table(
+        ("", "backward transfer", "average Dice"),
+        [("now", metrics["backward_transfer"], metrics["average_dice"])],
+    )
+    say(f"Wrote {arguments['output'] / 'model.onnx'}. Any earlier calibration does not carry over.")
+    finish(summary)
+
+
+@click.command()
+@click.argument("source", metavar="[INPUT]", required=False, type=options.PATH)
+@options.output("The PNG file to write.")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+def augmentations(source: Path | None, output: Path, seed: int) -> None:
+    """Draw a contact sheet of the augmentations, on your images or simulated ones."""
+    from uctk.tools.contact_sheet import draw_contact_sheet
+
+    draw_contact_sheet(source, output, seed)
+    say(f"Wrote {output}")
+
+
+COMMANDS = (train, adapt, augmentations)

@@ -1,0 +1,101 @@
+"""Writing files so that a reader sees the old one or the new one, never a part."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import cv2
+
+from uctk.core.errors import UctkError
+from uctk.core.records import UInt8Array
+
+PathLike = str | os.PathLike[str]
+
+STATE_FOLDER = ".uctk"
+"""Marks a folder as uctk's output."""
+GENERATED_FOLDERS = ("masks", "entropy", "previews", "seg", "figures")
+"""What such a folder holds that a later search must not take for inputs."""
+CURVES = "curves.png"
+REVIEW_FOLDER = "review"
+"""Such a search skips these too. Reviewers work in the second, so uctk never deletes it."""
+
+# Run-length matching at the lowest level is the fastest way to code masks and smooth maps.
+_CODING = {
+    ".png": [
+        *(cv2.IMWRITE_PNG_COMPRESSION, 1),
+        *(cv2.IMWRITE_PNG_STRATEGY, cv2.IMWRITE_PNG_STRATEGY_RLE),
+        *(cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_UP),
+    ],
+    ".jpg": [cv2.IMWRITE_JPEG_QUALITY, 85],
+}
+
+
+@contextmanager
+def atomic(path: Path, scratch: Path | None = None, durable: bool = False) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = (scratch or path.parent) / f".{uuid.uuid4().hex}{''.join(path.suffixes[-2:])[-12:]}"
+    try:
+        yield partial
+        if durable:
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_new(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UctkError(f"{path} already exists, and would be replaced. Choose another name.")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a temporary folder that becomes `path` if the block succeeds."""
+    check_new(path)
+    partial = path.absolute().parent / f".{uuid.uuid4().hex}"
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if path.exists():
+            path.rmdir()
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_bytes(path: Path, data: bytes | memoryview, scratch: Path | None = None) -> None:
+    with atomic(path, scratch) as partial:
+        partial.write_bytes(data)
+
+
+def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:
+    write_bytes(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode(), scratch)
+
+
+def write_image(path: Path, pixels: UInt8Array, scratch: Path | None = None) -> None:
+    """Write grey or RGB pixels as PNG or JPEG. cv2.imwrite fails on non-ASCII paths on Windows."""
+    if pixels.ndim == 3 and pixels.shape[2] == 3:
+        pixels = pixels[..., ::-1]
+    _, coded = cv2.imencode(path.suffix, pixels, _CODING[path.suffix])
+    write_bytes(path, coded.data, scratch)
+
+
+def check_output(path: Path, suffix: str, inputs: list[Path]) -> None:
+    """Refuse, before any work, an output that has the wrong type or would replace an input."""
+    if path.suffix != suffix or path.is_dir():
+        raise UctkError(f"The output {path} must be a file whose name ends in {suffix}.")
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise UctkError(f"The output {path} is also an input. Choose another name.")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

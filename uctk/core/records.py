@@ -1,0 +1,98 @@
+"""What a model gives: its outputs, and the scores, rows and segments made from them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+UInt8Array = NDArray[np.uint8]
+Box = tuple[int, int, int, int]
+"""Left, top, right, bottom, in pixels. Right and bottom are exclusive."""
+Status = Literal["ok", "review", "empty", "error"]
+STATUSES: tuple[Status, ...] = ("review", "empty", "error", "ok")
+"""In the order of the ranked list."""
+IGNORE = 255
+"""The label of a pixel that no metric or loss may count."""
+
+
+@dataclass
+class Scores:
+    """How far one class's mask can be trusted. Entropies are in nats; None means undefined."""
+
+    class_name: str
+    segment_entropy: float | None = None
+    image_entropy: float | None = None
+    mutual_information: float | None = None
+    soft_dice: float | None = None
+    pairwise_dice: float | None = None
+    area_fraction: float | None = None
+    """The share of the model's grid that has this class."""
+    main_part: float | None = None
+    """The share of the mask that lies in each frame's largest connected part."""
+    off_centre: float | None = None
+    """The squared sideways offset of its centroid, in widths. Sonographers centre their target."""
+    predicted_dice: float | None = None
+    predicted_dice_low: float | None = None
+    predicted_dice_high: float | None = None
+    ood_score: float | None = None
+    passes: int | None = None
+    """Those that were run, flips and members included."""
+    status: Status = "review"
+    reason: str = ""
+
+
+@dataclass
+class Row(Scores):
+    """A line of scores.csv."""
+
+    path: str = ""
+    frame: int | None = None
+    area_px: int | None = None
+    area_mm2: float | None = None
+    volume_mm3: float | None = None
+    mask: str | None = None
+    entropy: str | None = None
+    true_px: int | None = None
+    dice: float | None = None
+    iou: float | None = None
+    precision: float | None = None
+    recall: float | None = None
+    hd95_px: float | None = None
+    hd95_mm: float | None = None
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One connected component. The box is in the input's own pixels, or voxel indices."""
+
+    class_name: str
+    x: int
+    y: int
+    width: int
+    height: int
+    area_px: int
+    mean_entropy: float
+    area_mm2: float | None = None
+    z: int | None = None
+    depth: int | None = None
+    volume_mm3: float | None = None
+
+
+@dataclass
+class ModelOutputs:
+    """The graph's outputs for one frame, on the model's grid."""
+
+    probabilities: Array
+    """(K, h, w), background first: the mean over passes."""
+    entropy: Array
+    """(h, w): the entropy of that mean."""
+    mutual_information: Array
+    """A scalar: the mean over the grid."""
+    overlap: Array
+    """(K - 1, P, P): pixels that two passes both give to a class."""
+    features: Array | None = field(default=None, repr=False)
+    """(D,): statistics of the encoder's maps."""
+    gram: Array | None = field(default=None, repr=False)
+    """(C, C): the Gram matrix of the decoder's last map, in the first pass."""

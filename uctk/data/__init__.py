@@ -1,0 +1,1 @@
+"""Scans, their labels and their tables, from disk to a model's input."""

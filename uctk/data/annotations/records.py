@@ -1,0 +1,53 @@
+"""A set of labels, whatever its format."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from uctk.core.errors import UctkError, some
+from uctk.data.readers.scans import split_name
+from uctk.data.shapes import Shape
+
+
+class Labelled(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """An image's labels. With no shapes it shows nothing, which is not the same as having no labels."""
+
+    name: str
+    width: int
+    height: int
+    shapes: tuple[Shape, ...] = ()
+    by_model: bool = False
+    """Nobody has reviewed it."""
+    source: str | None = None
+    frame: int | None = None
+    """The input and the frame that it was made from, where uctk made it."""
+
+    @property
+    def quality(self) -> float:
+        """That of its worst shape. Finding nothing may be a miss, so it counts as the worst."""
+        return min((shape.score for shape in self.shapes if shape.score is not None), default=0)
+
+
+@dataclass
+class Labels:
+    classes: list[str] = field(default_factory=list)
+    images: list[Labelled] = field(default_factory=list)
+    files: dict[str, Path] = field(default_factory=dict)
+    """The image files that were found, by name."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    read_from: list[Path] = field(default_factory=list)
+    unpacked: Any = field(default=None, repr=False)
+    """Keeps the temporary folder of a ZIP file alive."""
+
+    def by_stem(self) -> dict[str, Labelled]:
+        """For formats that name a file of labels after its image, less the extension."""
+        stems = {split_name(image.name)[0]: image for image in self.images}
+        if lost := [image.name for image in self.images if stems[split_name(image.name)[0]] is not image]:
+            raise UctkError(
+                f"This format cannot tell {some(lost)} from an image of the same name with another "
+                "extension. Rename it, or use coco, cvat or label-studio."
+            )
+        return stems

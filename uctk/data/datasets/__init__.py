@@ -1,0 +1,1 @@
+"""A folder as a data set: its inputs, their masks and their patients."""

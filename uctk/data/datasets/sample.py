@@ -1,0 +1,52 @@
+"""A seeded sample of a folder's frames, on a model's grid."""
+
+import itertools
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from uctk.core.errors import InputError, UctkError
+from uctk.core.files import PathLike
+from uctk.core.records import UInt8Array
+from uctk.data.datasets.discover import discover
+from uctk.data.datasets.item import Item
+from uctk.data.preprocess import ResizeTransform
+from uctk.data.readers.scans import open_scan
+from uctk.settings import InputSettings
+
+_FRAMES_READ = 100
+
+
+def sample_frames(
+    source: PathLike | Sequence[Item],
+    count: int,
+    channels: int,
+    size: tuple[int, int],
+    spacing: float | None = None,
+    seed: int = 0,
+) -> UInt8Array:
+    """Up to `count` graph inputs, spread over as many files as there are."""
+    items = (
+        discover(source, InputSettings(), channels=channels).items
+        if isinstance(source, str | os.PathLike)
+        else source
+    )
+    rng = np.random.default_rng(seed)
+    each, found, cause = -(-count // len(items)), [], ""
+    for index in rng.permutation(len(items)):
+        try:
+            scan = open_scan(items[index])
+            transform = ResizeTransform.of(scan.geometry, size, spacing)
+            model_inputs = [
+                transform.resize_image(f.load(), channels)
+                for f in itertools.islice(scan.frames(1), _FRAMES_READ)
+            ]
+            found += [model_inputs[i] for i in rng.permutation(len(model_inputs))[:each]]
+        except InputError as error:
+            cause = f"{items[index].name}: {error}"
+        if len(found) >= count:
+            break
+    if not found:
+        raise UctkError(f"{items[0].root} has no usable image ({cause}).")
+    return np.stack(found[:count])

@@ -1,0 +1,1 @@
+"""From an image to its mask, its scores and its status."""

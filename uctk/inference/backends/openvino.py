@@ -1,0 +1,210 @@
+"""OpenVINO on the CPU, the default backend."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import openvino as ov
+from onnx import numpy_helper
+from openvino import opset13 as ops
+
+from uctk import __version__
+from uctk.core.parallel import cores
+from uctk.core.records import Array, UInt8Array
+from uctk.inference.backends import cache
+from uctk.inference.backends.session import CORE_OUTPUTS, MOVES, Runtime, SessionConfig, Stream
+
+_MOST_STREAMS = 4  # Each holds its own activations.
+_NARROW = 32
+
+
+def _consumers(node: Any) -> list[Any]:
+    nodes = (consumer.get_node() for consumer in node.output(0).get_target_inputs())
+    return [consumer for consumer in nodes if consumer.get_type_name() != "ShapeOf"]
+
+
+def _replace(node: Any, new: Any) -> None:
+    for consumer in node.output(0).get_target_inputs():
+        consumer.replace_source_output(new.output(0))
+
+
+def _broadcast_in_four_dimensions(node: Any) -> None:
+    """With one image its axis can go. Five dimensions would force the data out of channels-last."""
+    shapes = [list(source.get_shape()) for source in node.input_values()]
+    if all(len(shape) == 5 and shape[1] == 1 for shape in shapes):
+        flat = [
+            ops.reshape(v, [s[0], *s[2:]], False) for v, s in zip(node.input_values(), shapes, strict=True)
+        ]
+        combine = ops.add if node.get_type_name() == "Add" else ops.multiply
+        _replace(node, ops.reshape(combine(*flat), list(node.get_output_shape(0)), False))
+
+
+def _shuffle_by_rows(node: Any) -> None:
+    """OpenVINO's pixel shuffle crawls on a few int8 channels. Split and concat copy whole rows."""
+    n, channels, height, width = node.get_output_shape(0)
+    crop = node
+    while [kind.get_type_name() for kind in _consumers(crop)] == ["Slice"]:
+        crop = _consumers(crop)[0]
+    cropped = list(crop.get_output_shape(0)) == [n, channels, height - 2, width - 2]
+    if cropped and channels <= _NARROW and node.get_attributes()["mode"] == "blocks_first":
+        cells = ops.reshape(
+            ops.transpose(node.input_value(0), [0, 2, 3, 1]), [n, height // 2, width // 2, 2, -1], False
+        )
+        rows = ops.reshape(
+            ops.concat(ops.split(cells, 3, 2).outputs(), 2), [n, height, width, channels], False
+        )
+        inner = ops.slice(rows, [1, 1], [height - 1, width - 1], [1, 1], [1, 2])
+        _replace(crop, ops.transpose(inner, [0, 3, 1, 2]))
+
+
+def _unsign(graph: onnx.GraphProto) -> None:
+    """The same int8 arithmetic in the form that x86 wants: VNNI multiplies unsigned activations."""
+    producers = {name: node for node in graph.node for name in node.output}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    for node in [node for node in graph.node if node.op_type == "DequantizeLinear"]:
+        quantiser = producers[node.input[0]]
+        source = producers.get(quantiser.input[0])
+        if source is not None and source.op_type == "Relu":
+            top = numpy_helper.to_array(stored[node.input[1]]) * np.float32(127)
+            limits = {f"{source.name}.low": top * np.float32(0), f"{source.name}.high": top}
+            graph.initializer.extend(numpy_helper.from_array(np.array(v), name) for name, v in limits.items())
+            source.op_type = "Clip"
+            source.input.extend(limits)
+            stored[node.input[2]].data_type = onnx.TensorProto.UINT8
+        elif source is not None and source.op_type in MOVES:  # It was quantised before it moved.
+            for idle in (quantiser, node):
+                idle.CopyFrom(onnx.helper.make_node("Identity", idle.input[:1], idle.output))
+
+
+def _encoded_maps(graph: onnx.GraphProto) -> list[str]:
+    """The encoder's tensors from which everything that differs between passes can be worked out."""
+    producers, shared, varying, found = (
+        {name: node for node in graph.node for name in node.output},
+        {"image"},
+        {"dropout"},
+        [],
+    )
+    for node in graph.node:
+        if node.op_type != "Shape" and varying.intersection(node.input):
+            varying.update(node.output)
+            found += [name for name in node.input if name in shared]
+        elif node.op_type != "Shape" and shared.intersection(node.input):
+            shared.update(node.output)
+
+    def source(name: str) -> str:
+        """The decoder's work on a skip is done again: the map before it is the smaller one to hand over."""
+        node = producers[name]
+        after = node.op_type in ("Reshape", "SpaceToDepth") or (
+            node.op_type == "Conv" and ".decoder." in node.input[1]
+        )
+        return source(node.input[0]) if after else name
+
+    return sorted(set(map(source, found)))
+
+
+def _start_from(model: Any, names: Sequence[str]) -> None:
+    """Make inner tensors inputs. What led to them is then dead."""
+    outputs = {
+        name: out for node in model.get_ordered_ops() for out in node.outputs() for name in out.get_names()
+    }
+    for name in names:
+        given = ops.parameter(outputs[name].get_shape(), outputs[name].get_element_type())
+        for consumer in outputs[name].get_target_inputs():
+            consumer.replace_source_output(given.output(0))
+        model.add_parameters([given])
+
+
+def options(config: SessionConfig, stream_count: int) -> dict[str, Any]:
+    return {
+        "INFERENCE_PRECISION_HINT": "f32",  # Left alone, OpenVINO takes bf16 where the CPU has it.
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "NUM_STREAMS": stream_count,
+        "INFERENCE_NUM_THREADS": config.threads or 0,
+        "ENABLE_CPU_PINNING": False,  # Decoding and writing share the cores.
+    }
+
+
+def compile_graph(
+    config: SessionConfig, stream_count: int, gives: Sequence[str] = (), takes: Sequence[str] = ()
+) -> Any:
+    """`gives` and `takes` are inner tensors that become further outputs and inputs."""
+    core = ov.Core()
+    proto = config.pruned()
+    _unsign(proto.graph)
+    model = core.read_model(proto.SerializeToString())
+    model.reshape({name: list(shape) for name, shape in config.shapes.items()})
+    model.add_outputs(list(gives))
+    _start_from(model, takes)
+    for node in model.get_ordered_ops():
+        kind = node.get_type_name()
+        if kind in ("Add", "Multiply") and node.get_output_partial_shape(0).is_static:
+            _broadcast_in_four_dimensions(node)
+        elif kind == "DepthToSpace" and config.model.spec.precision == "int8":
+            _shuffle_by_rows(node)
+    return core.compile_model(model, "CPU", options(config, stream_count))
+
+
+def _cached_graph(
+    config: SessionConfig, stream_count: int, gives: Sequence[str] = (), takes: Sequence[str] = ()
+) -> Any:
+    """Loading a compiled graph takes a fraction of the time of compiling it."""
+    core, given = ov.Core(), options(config, stream_count)
+    machine = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
+    graph = config.model.graph_hash, config.shapes, config.outputs, gives, takes
+    name = f"{cache.key(__version__, ov.__version__, machine, cores(), given, graph)}.openvino"
+    with contextlib.suppress(OSError, RuntimeError):  # It is absent or damaged.
+        return core.import_model(cache.read(name), "CPU", given)
+    compiled = compile_graph(config, stream_count, gives, takes)
+    with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
+        cache.write(name, compiled.export_model().getbuffer())
+    return compiled
+
+
+def _run(config: SessionConfig, request: Any, images: UInt8Array) -> dict[str, Array]:
+    results = request.infer(config.feed(images)).values()
+    return {name: values[: len(images)] for name, values in zip(config.outputs, results, strict=True)}
+
+
+def _run_adaptively(
+    config: SessionConfig, first_pass: SessionConfig, first: Any, rest: Any, images: UInt8Array
+) -> dict[str, Array]:
+    """`rest` reads the encoder's maps where `first` left them."""
+    assert config.can_exit is not None
+    first.infer(first_pass.feed(images), share_outputs=True)
+    results = {name: first.get_tensor(name).data[: len(images)].copy() for name in config.outputs}
+    if config.can_exit(results["probabilities"][0]):
+        # Members and flips alone do not stand for the spread of all passes.
+        return results | {"overlap": results["overlap"][..., :1, :1]}
+    maps = first.output_tensors[len(config.outputs) :]
+    found = rest.infer([*config.feed(images).values(), *maps]).values()
+    return results | dict(zip(CORE_OUTPUTS, found, strict=True))
+
+
+def _streams(config: SessionConfig, stream_count: int) -> list[Stream]:
+    if config.can_exit is None:
+        compiled = _cached_graph(config, stream_count)
+        return [partial(_run, config, compiled.create_infer_request()) for _ in range(stream_count)]
+    first_pass, maps = (
+        dataclasses.replace(config, passes=1, plain=True),
+        _encoded_maps(config.model.proto.graph),
+    )
+    first = _cached_graph(first_pass, stream_count, gives=maps)
+    rest = _cached_graph(dataclasses.replace(config, outputs=CORE_OUTPUTS), stream_count, takes=maps)
+    return [
+        partial(
+            _run_adaptively, config, first_pass, first.create_infer_request(), rest.create_infer_request()
+        )
+        for _ in range(stream_count)
+    ]
+
+
+def open_runtime(config: SessionConfig) -> Runtime:
+    streams = _streams(config, min(config.threads or cores(), _MOST_STREAMS) if config.concurrent else 1)
+    if len(streams) > 1:
+        # OpenVINO's bindings set themselves up in the first call, and deadlock if two threads make it.
+        streams[0](config.blank()["image"])
+    return Runtime("openvino", "cpu", ov.__version__, streams)

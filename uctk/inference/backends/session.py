@@ -1,0 +1,96 @@
+"""What every backend is given, and what it gives back."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from uctk.core.model_file import ModelFile
+from uctk.core.records import Array, ModelOutputs, UInt8Array
+from uctk.core.uncertainty import dropout_masks
+
+OPSET = 18  # From 19 on, ONNX Runtime has moved some operators from CUDA to the CPU.
+OUTPUTS = tuple(field.name for field in dataclasses.fields(ModelOutputs))
+CORE_OUTPUTS = OUTPUTS[:4]
+DETECTOR_OUTPUTS = ("probabilities", "boxes", "features")
+MOVES = ("DepthToSpace", "Slice")
+"""Operators that only move values, so that it does not matter on which side they are quantised."""
+GPU_BATCH, GPU_STREAMS = 8, 2
+
+Stream = Callable[[UInt8Array], dict[str, Array]]
+"""Runs 1 to `batch` images, (n, C, h, w). Its results are the caller's to keep. One thread at a time."""
+
+
+@dataclass(frozen=True)
+class SessionConfig:
+    """A model with its shapes fixed."""
+
+    model: ModelFile
+    passes: int
+    batch: int = 1
+    outputs: tuple[str, ...] = CORE_OUTPUTS
+    concurrent: bool = False
+    """Favour throughput over the latency of one image."""
+    threads: int | None = None
+    """CPU threads. None: one for each core."""
+    plain: bool = False
+    """Drop nothing."""
+    can_exit: Callable[[Array], bool] | None = None
+    """Given the probabilities of a plain pass, says whether it is enough. Only OpenVINO asks."""
+
+    @cached_property
+    def dropout(self) -> Array | None:
+        spec = self.model.spec
+        return (
+            dropout_masks(0 if self.plain else spec.dropout, spec.dropout_width, self.passes, spec.seed)
+            if spec.dropout_width
+            else None
+        )
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        image: dict[str, tuple[int, ...]] = {
+            "image": (self.batch, self.model.spec.channels, *self.model.spec.size)
+        }
+        return image if self.dropout is None else image | {"dropout": self.dropout.shape}
+
+    def feed(self, images: UInt8Array) -> dict[str, Array]:
+        """The graph's inputs. A short batch is filled up with its last image."""
+        if len(images) < self.batch:
+            images = images[[min(index, len(images) - 1) for index in range(self.batch)]]
+        return {"image": images} if self.dropout is None else {"image": images, "dropout": self.dropout}
+
+    def blank(self) -> dict[str, Array]:
+        """Inputs with black images, to make buffers from."""
+        return self.feed(np.zeros(self.shapes["image"], np.uint8))
+
+    def graph(self) -> bytes:
+        return bytes(self.pruned().SerializeToString())
+
+    def pruned(self) -> onnx.ModelProto:
+        """A copy of the model without the work that leads only to outputs that are not wanted."""
+        proto = copy.deepcopy(self.model.proto)
+        needed = set(self.outputs)
+        for index in reversed(range(len(proto.graph.node))):
+            if needed.isdisjoint(proto.graph.node[index].output):
+                del proto.graph.node[index]
+            else:
+                needed.update(proto.graph.node[index].input)
+        outputs: dict[str, onnx.ValueInfoProto] = {o.name: o for o in self.model.proto.graph.output}
+        del proto.graph.output[:]
+        proto.graph.output.extend(outputs[name] for name in self.outputs)
+        return proto
+
+
+@dataclass
+class Runtime:
+    """A backend that is ready. Its lanes can run at the same time."""
+
+    backend: str
+    device: str
+    version: str
+    streams: list[Stream]

@@ -1,0 +1,88 @@
+"""Runs a TensorRT engine. Each lane has its own stream, so one's copies overlap another's compute."""
+
+import logging
+import weakref
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from uctk.core.records import Array, UInt8Array
+from uctk.inference.backends.cuda import Cuda, DeviceBuffer, capture
+from uctk.inference.backends.engine import cached_engine, failure, load_tensorrt, logger
+from uctk.inference.backends.session import GPU_STREAMS, Runtime, SessionConfig
+
+log = logging.getLogger(__name__)
+
+
+class EngineStream:
+    """A CUDA graph fixes shapes and addresses, so every call runs a full batch in the same buffers."""
+
+    def __init__(self, trt: Any, runtime: Any, engine: Any, config: SessionConfig) -> None:
+        self._trt, self._cuda, self._config = trt, Cuda(), config
+        cuda, owner = self._cuda, ExitStack()
+        weakref.finalize(self, owner.close)
+        self._context = engine.create_execution_context()
+        if self._context is None:
+            raise failure(trt, "make an execution context (try a smaller --batch-size)")
+        self._parents = engine, runtime  # They must outlive the context.
+        self._stream = cuda("cudaStreamCreateWithFlags", cuda.api.cudaStreamNonBlocking)
+        owner.callback(cuda.api.cudaStreamDestroy, self._stream)
+        for name, shape in config.shapes.items():
+            if not self._context.set_input_shape(name, shape):
+                raise failure(trt, f"set the shape of {name}")
+        self._buffers: dict[str, DeviceBuffer] = {}
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            shape, dtype = (
+                tuple(self._context.get_tensor_shape(name)),
+                trt.nptype(engine.get_tensor_dtype(name)),
+            )
+            self._buffers[name] = DeviceBuffer(cuda, shape, dtype, owner)
+            if not self._context.set_tensor_address(name, self._buffers[name].address):
+                raise failure(trt, f"bind {name}")
+        for name, values in config.blank().items():
+            np.copyto(self._buffers[name].host, values)
+            self._buffers[name].upload(self._stream)
+        # The first run does set-up work that a capture must not hold.
+        self._graph = None
+        self._launch()
+        cuda("cudaStreamSynchronize", self._stream)
+        self._graph = capture(cuda, self._stream, self._enqueue, owner)
+        if self._graph is None:
+            log.warning("The engine could not be captured as a CUDA graph, and runs without one.")
+
+    def _enqueue(self) -> bool:
+        return bool(self._context.execute_async_v3(int(self._stream)))
+
+    def _launch(self) -> None:
+        if self._graph is not None:
+            self._cuda("cudaGraphLaunch", self._graph, self._stream)
+        elif not self._enqueue():
+            raise failure(self._trt, "run the engine")
+
+    def __call__(self, images: UInt8Array) -> dict[str, Array]:
+        self._buffers["image"].host[: len(images)] = images
+        self._buffers["image"].upload(self._stream)
+        self._launch()
+        for name in self._config.outputs:
+            self._buffers[name].download(self._stream)
+        self._cuda("cudaStreamSynchronize", self._stream)
+        return {name: self._buffers[name].host[: len(images)].copy() for name in self._config.outputs}
+
+
+def open_runtime(config: SessionConfig) -> Runtime:
+    trt = load_tensorrt()
+    path = cached_engine(config)
+    runtime = trt.Runtime(logger(trt))
+    engine = runtime.deserialize_cuda_engine(path.read_bytes())
+    if engine is None:  # The cached file is damaged.
+        engine = runtime.deserialize_cuda_engine(cached_engine(config, rebuild=True).read_bytes())
+    if engine is None:
+        raise failure(trt, "load the engine")
+    streams = GPU_STREAMS if config.concurrent else 1
+    return Runtime(
+        "tensorrt",
+        "cuda",
+        trt.__version__,
+        [EngineStream(trt, runtime, engine, config) for _ in range(streams)],
+    )

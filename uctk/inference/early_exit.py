@@ -1,0 +1,126 @@
+"""One pass without dropout for each image, and all passes only where they could change its status."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from uctk.core.model_file import ModelFile
+from uctk.core.parallel import ordered_map
+from uctk.core.records import Array, ModelOutputs, UInt8Array
+from uctk.core.spec import EarlyExit
+from uctk.core.uncertainty import argmax, binary_entropy
+from uctk.inference.backends.batcher import Batcher
+from uctk.inference.backends.choose import candidates, open_backend
+from uctk.inference.backends.session import SessionConfig
+from uctk.metrics.overlap import mask_agreement
+from uctk.settings import RuntimeSettings
+
+log = logging.getLogger(__name__)
+
+CALIBRATION_FRAMES = 32
+_FEWEST_MASKS = 8
+_SURELY_ABSENT, _SURELY_PRESENT = 0.25, 0.75
+_SPREADS, _LEAST_MARGIN = 3, 0.01
+_WIDEST_BAND, _LOWEST_MASK_DICE = 1.5, 0.97
+
+
+def first_pass_entropies(probabilities: Array) -> list[float | None] | None:
+    """Each class's segment entropy. None where more passes might make a mask come or go."""
+    labels, entropies = argmax(probabilities), list[float | None]()
+    for label, p in enumerate(probabilities[1:], start=1):
+        inside = p[labels == label]
+        if inside.max() < _SURELY_PRESENT if inside.size else p.max() > _SURELY_ABSENT:
+            return None
+        entropies.append(float(binary_entropy(inside).mean()) if inside.size else None)
+    return entropies
+
+
+def can_exit_early(early_exit: EarlyExit, limits: Sequence[float], probabilities: Array) -> bool:
+    """Whether each class's entropy would stay on its side of its limit."""
+    entropies = first_pass_entropies(probabilities)
+    return entropies is not None and not any(
+        own is not None and own * early_exit.low <= limit <= own * early_exit.high
+        for own, limit in zip(entropies, limits, strict=True)
+    )
+
+
+def fit_early_exit(
+    passes: int, entropies: Iterable[tuple[float, float]], agreement: Sequence[float]
+) -> EarlyExit | None:
+    """From masks' entropies after one pass and after all, and their Dice. None if there are too few."""
+    ratios = np.log([(full + 1e-6) / (one + 1e-6) for one, full in entropies])
+    if len(ratios) < _FEWEST_MASKS:
+        return None
+    centre, spread = ratios.mean(), _SPREADS * ratios.std(ddof=1)
+    low, high = np.exp([min(centre - spread, -_LEAST_MARGIN), max(centre + spread, _LEAST_MARGIN)]).tolist()
+    return EarlyExit(passes, low, high, float(np.mean(agreement)))
+
+
+def compare_passes(one: ModelOutputs, full: ModelOutputs) -> tuple[list[tuple[float, float]], list[float]]:
+    """What `fit_shortcut` takes, from one frame. Frames that go on in any case do not count."""
+    if (first := first_pass_entropies(one.probabilities)) is None:
+        return [], []
+    labels = argmax(full.probabilities)
+    inside = (p[labels == label] for label, p in enumerate(full.probabilities[1:], start=1))
+    pairs = [
+        (own, float(binary_entropy(p).mean()) if p.size else np.log(2))
+        for own, p in zip(first, inside, strict=True)
+        if own is not None
+    ]
+    return pairs, mask_agreement(one.probabilities, full.probabilities)
+
+
+def measure_early_exit(model: ModelFile, passes: int, model_inputs: UInt8Array) -> EarlyExit | None:
+    """Run typical frames both ways."""
+    plans = (
+        SessionConfig(model, 1, concurrent=True, plain=True),
+        SessionConfig(model, passes, concurrent=True),
+    )
+    one, full = (Batcher(open_backend(config, "openvino", "cpu"), 1) for config in plans)
+    found = list(
+        ordered_map(lambda model_input: compare_passes(one(model_input), full(model_input)), model_inputs)
+    )
+    return fit_early_exit(
+        passes, (p for pairs, _ in found for p in pairs), [d for _, dice in found for d in dice]
+    )
+
+
+def objection(early_exit: EarlyExit | None) -> str:
+    """Why the short cut is not safe, or nothing."""
+    if early_exit is None:
+        return "too few masks were found to compare one pass with all"
+    if early_exit.high / early_exit.low > _WIDEST_BAND or early_exit.mask_dice < _LOWEST_MASK_DICE:
+        return (
+            f"this model's passes are too diverse. Together they have {early_exit.low:.2f} to "
+            f"{early_exit.high:.2f} times the segment entropy of one, and a "
+            f"mask Dice of {early_exit.mask_dice:.3f} with it"
+        )
+    return ""
+
+
+def decide(
+    model: ModelFile,
+    settings: RuntimeSettings,
+    calibrate: Callable[[], EarlyExit | None] | None = None,
+    obstacle: str = "",
+) -> EarlyExit | None:
+    """The short cut, if it was asked for and is safe. `pilot` measures it where the model has no record."""
+    spec, passes = model.spec, settings.passes or model.spec.passes
+    if not settings.adaptive or passes == 1:
+        return None
+    early_exit = spec.early_exit if spec.early_exit and spec.early_exit.passes == passes else None
+    if candidates(settings)[0][0] != "openvino" or (settings.batch_size or 1) > 1:
+        obstacle = "the short cut runs on openvino, one image at a time"
+    elif spec.calibration and spec.calibration.passes == passes and not spec.adaptive_calibration:
+        obstacle = (early_exit and objection(early_exit)) or "the model was not calibrated with --adaptive"
+    elif not (obstacle or early_exit or calibrate):
+        obstacle = (
+            "one pass has not been compared with all. Export with --images, or calibrate with --adaptive"
+        )
+    if not obstacle:
+        early_exit = early_exit or (calibrate() if calibrate else None)
+        obstacle = objection(early_exit)
+    if obstacle:
+        log.warning("Every image gets all passes: %s.", obstacle)
+    return None if obstacle else early_exit

@@ -1,0 +1,97 @@
+"""What a model says about one frame, at the frame's own size."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from uctk.core.records import Array, ModelOutputs, Scores, Segment, Status, UInt8Array
+from uctk.core.uncertainty import UncertaintySums, entropy, temper
+from uctk.data.preprocess import ResizeTransform
+from uctk.inference.quality import Assessor
+from uctk.inference.segments import segments_2d
+
+
+@dataclass
+class Prediction:
+    """Maps are at the input's own size, and are worked out when first read."""
+
+    outputs: ModelOutputs
+    transform: ResizeTransform
+    assessor: Assessor
+
+    @cached_property
+    def mask(self) -> UInt8Array:
+        """(H, W) labels: 0 for background, k for the model's k-th class."""
+        return self.transform.restore_labels(self.outputs.probabilities)
+
+    @cached_property
+    def _tempered(self) -> Array:
+        calibration = self.assessor.calibration
+        return temper(self.outputs.probabilities, calibration.temperature if calibration else 1)
+
+    @cached_property
+    def _tempered_entropy(self) -> Array:
+        return entropy(self._tempered) if self.assessor.calibration else self.outputs.entropy
+
+    @cached_property
+    def probabilities(self) -> Array:
+        """(K, H, W), background first."""
+        maps = np.empty((len(self._tempered), *self.transform.geometry.shape), np.float32)
+        for label in range(1, len(maps)):
+            maps[label] = self.transform.restore_map(self._tempered[label])
+        maps[0] = 1 - maps[1:].sum(0)
+        return maps.clip(0, 1, out=maps)
+
+    @cached_property
+    def entropy(self) -> Array:
+        """(H, W), in nats."""
+        return self.transform.restore_map(self._tempered_entropy)
+
+    @property
+    def nats_per_level(self) -> float:
+        return math.log(len(self.outputs.probabilities)) / 255
+
+    @cached_property
+    def entropy_levels(self) -> UInt8Array:
+        """(H, W) as written to disk: 255 is the most that K classes allow, ln K."""
+        levels = self._tempered_entropy / self.nats_per_level + 0.5
+        return self.transform.restore_map(levels.astype(np.uint8))
+
+    @cached_property
+    def sums(self) -> UncertaintySums:
+        return UncertaintySums.of(self.outputs)
+
+    @cached_property
+    def scores(self) -> list[Scores]:
+        """One for each foreground class, with its status."""
+        scores = self.assessor.scores(self.sums, [self.assessor.ood_score(self.outputs)])
+        return [self.assessor.rule.apply(class_scores) for class_scores in scores]
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        return segments_2d(
+            self.mask,
+            self.entropy_levels,
+            self.nats_per_level,
+            self.assessor.classes,
+            self.transform.geometry.spacing,
+        )
+
+    @property
+    def worst(self) -> Scores:
+        return max(
+            self.scores, key=lambda s: (s.status == "review", s.status == "empty", s.segment_entropy or 0)
+        )
+
+    @property
+    def status(self) -> Status:
+        return self.worst.status
+
+    def __getattr__(self, name: str) -> Any:
+        """Any field of Scores, such as `segment_entropy`, is that of the most doubtful class."""
+        if name in Scores.__dataclass_fields__:
+            return getattr(self.worst, name)
+        raise AttributeError(name)

@@ -1,0 +1,165 @@
+"""From a mask's scores to its predicted Dice and its status."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from uctk.core.calibration import Calibration, QualityFit
+from uctk.core.records import Array, ModelOutputs, Scores
+from uctk.core.uncertainty import UncertaintySums
+from uctk.inference.ood import OodDetector, descriptor
+from uctk.settings import ReviewSettings
+from uctk.settings.scoring import DEFAULT_REVIEW_ENTROPY
+
+S = TypeVar("S", bound=Scores)
+
+_ON_A_LOG_SCALE = ("coverage", "mutual_information", "image_entropy")
+_FIELD_OF_INPUT = {"coverage": "area_fraction"}
+"""Inputs that model files store under another name than their field of Scores."""
+_NEAR_ONE = ("pairwise_dice", "soft_dice")
+
+
+def input_value(scores: Scores, name: str) -> Any:
+    return getattr(scores, _FIELD_OF_INPUT.get(name, name))
+
+
+def fit_inputs(scores: Scores, names: Sequence[str]) -> list[float]:
+    """Scores on scales where the logit of Dice is about linear in them."""
+
+    def scaled(name: str, value: float) -> float:
+        if name in _NEAR_ONE:
+            return math.log(1.001 - value)
+        return math.log(value + 1e-6) if name in _ON_A_LOG_SCALE else value
+
+    return [scaled(name, input_value(scores, name)) for name in names]
+
+
+def expected_dice(inputs: Array, weights: Sequence[float] | Array) -> Array:
+    return np.asarray((1 + np.tanh((weights[0] + inputs @ np.asarray(weights[1:])) / 2)) / 2)
+
+
+def interval_unit(dice: Array) -> Array:
+    """Predictions err most in the middle of the range."""
+    return np.asarray(np.sqrt(dice * (1 - dice)) + 0.01)
+
+
+def predict_dice(scores: Scores, fit: QualityFit) -> None:
+    """Fill in the predicted Dice of a mask that is not empty."""
+    dice = expected_dice(np.array(fit_inputs(scores, fit.inputs)), fit.weights)
+    scores.predicted_dice = float(dice)
+    if fit.interval:
+        bounds = (dice + np.array(fit.interval) * interval_unit(dice)).clip(0, 1)
+        scores.predicted_dice_low, scores.predicted_dice_high = bounds.tolist()
+
+
+@dataclass(frozen=True)
+class ReviewRule:
+    """Decides each row's status, and can say how."""
+
+    settings: ReviewSettings
+    calibration: Calibration | None
+    share_limits: Mapping[str, float] = field(default_factory=dict)
+    """With review_share: the lowest segment entropy that is flagged in each class."""
+
+    def _certified(self, name: str) -> QualityFit | None:
+        if self.calibration is None or self.settings != ReviewSettings():
+            return None
+        fit = self.calibration.quality.get(name)
+        return fit if fit and fit.threshold is not None else None
+
+    @property
+    def _limit(self) -> float:
+        return DEFAULT_REVIEW_ENTROPY if self.settings.review_above is None else self.settings.review_above
+
+    def entropy_limit(self, name: str) -> float:
+        fit = self._certified(name)
+        return self._limit if fit is None or fit.threshold is None else fit.threshold
+
+    def _doubt(self, scores: Scores, entropy: float) -> str:
+        if (fit := self._certified(scores.class_name)) and fit.threshold is not None:
+            if fit.accept_on == "predicted_dice":
+                dice = scores.predicted_dice or 0
+                return (
+                    ""
+                    if dice > fit.threshold
+                    else f"predicted Dice {dice:.2f} is under the certified {fit.threshold:.2f}"
+                )
+            return (
+                ""
+                if entropy < fit.threshold
+                else f"segment entropy {entropy:.3f} is above the certified {fit.threshold:.3f}"
+            )
+        if self.settings.review_share is not None:
+            flagged = entropy >= self.share_limits.get(scores.class_name, math.inf)
+            return (
+                f"segment entropy {entropy:.3f} is in the highest {self.settings.review_share:.0%}" * flagged
+            )
+        return f"segment entropy {entropy:.3f} is above {self._limit:g}" * (entropy > self._limit)
+
+    def apply(self, scores: S) -> S:
+        """Fill in the status and its reason."""
+        if scores.status == "error":
+            return scores
+        ood = self.calibration and self.calibration.ood
+        reasons = []
+        if ood and scores.ood_score is not None and scores.ood_score > ood.threshold:
+            reasons.append(f"out of distribution: score {scores.ood_score:.3g} is above {ood.threshold:.3g}")
+        if scores.segment_entropy is None:
+            scores.status = "review" if reasons else "empty"
+            reasons.append("nothing was found, which may be a miss")
+        else:
+            reasons += filter(None, [self._doubt(scores, scores.segment_entropy)])
+            scores.status = "review" if reasons else "ok"
+        scores.reason = "; ".join(reasons)
+        return scores
+
+    def describe(self, name: str) -> str:
+        if (fit := self._certified(name)) and (promise := self.calibration):
+            side = "predicted Dice over" if fit.accept_on == "predicted_dice" else "segment entropy under"
+            return (
+                f"ok means {side} {fit.threshold:.3f}. Certified on {fit.cases} cases: with "
+                f"{promise.confidence:.0%} confidence, at most {promise.risk:.0%} of ok masks have Dice "
+                f"under {promise.min_dice:g}, on data like the calibration set."
+            )
+        rule = f"segment entropy above {self._limit:g} nats"
+        if self.settings.review_share is not None:
+            rule = f"the highest {self.settings.review_share:.0%} in segment entropy"
+        return f"review means {rule}. This rule is not certified."
+
+
+@dataclass(frozen=True)
+class Assessor:
+    """Turns a model's outputs into each class's scores."""
+
+    classes: tuple[str, ...]
+    views: int
+    """Passes that each dropout draw yields: members times flips."""
+    draws: int
+    calibration: Calibration | None
+    rule: ReviewRule
+
+    @cached_property
+    def _ood_detector(self) -> OodDetector | None:
+        reference = self.calibration and self.calibration.ood
+        return OodDetector.stored(reference) if reference else None
+
+    def ood_score(self, outputs: ModelOutputs) -> float | None:
+        detector = self._ood_detector
+        return detector.score(descriptor(detector.method, outputs)) if detector else None
+
+    def scores(self, sums: UncertaintySums, ood_scores: Sequence[float | None]) -> list[Scores]:
+        """For one frame or for all slices of a volume. The status is left to `rule`."""
+        ran_all_passes = sums.overlap.shape[1] > 1
+        known_ood_scores = [score for score in ood_scores if score is not None]
+        fits = self.calibration.quality if self.calibration else {}
+        all_scores = sums.scores(self.classes)
+        for scores in all_scores:
+            scores.ood_score = float(np.mean(known_ood_scores)) if known_ood_scores else None
+            scores.passes = self.views * (self.draws if ran_all_passes else 1)
+            if scores.area_fraction and scores.class_name in fits:
+                predict_dice(scores, fits[scores.class_name])
+        return all_scores

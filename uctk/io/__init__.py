@@ -1,1 +1,0 @@
-"""Files: finding them, reading them and writing them safely."""

@@ -1,0 +1,15 @@
+"""Which inputs come from one patient."""
+
+from typing import Annotated
+
+from uctk.settings.base import (
+    Settings,
+)
+
+
+class GroupSettings(Settings, frozen=True):
+    group_pattern: Annotated[
+        str | None, "A regular expression whose first group finds the patient in a path."
+    ] = None
+    groups: Annotated[str | None, "A table with a `path` column and a column of patients."] = None
+    group_column: Annotated[str, "The name of that column."] = "patient"

@@ -1,0 +1,37 @@
+"""What a run flags and what it writes."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from uctk.core.errors import UctkError
+from uctk.settings.base import (
+    LabelFormat,
+    Settings,
+    Share,
+)
+
+DEFAULT_REVIEW_ENTROPY = 0.2
+
+
+class ReviewSettings(Settings, frozen=True):
+    review_above: Annotated[
+        Annotated[float, Meta(ge=0, le=0.7)] | None,
+        f"Flag masks whose segment entropy, in nats, is above this. Default: the model's "
+        f"certified threshold if it has one, else {DEFAULT_REVIEW_ENTROPY}.",
+    ] = None
+    review_share: Annotated[
+        Share | None, "Flag this share of each class's masks, highest segment entropy first."
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.review_above is not None and self.review_share is not None:
+            raise UctkError("Give either review-above or review-share, not both.")
+
+
+class OutputSettings(Settings, frozen=True):
+    report: Annotated[bool, "Write report.html and the previews that it shows."] = True
+    dicom_seg: Annotated[bool, "Also write the masks of DICOM inputs as DICOM SEG."] = False
+    export_review: Annotated[LabelFormat | None, "Write the `review` images for a labelling tool too."] = None
+    overwrite: Annotated[bool, "Discard results in OUT from other inputs, models or settings."] = False

@@ -1,0 +1,1 @@
+"""The benchmark, the demo, the installation check and the contact sheet."""

@@ -4,7 +4,7 @@ import functools
 import tomllib
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,10 +17,38 @@ from uctk.settings.base import Settings, hints
 
 Command = Callable[..., Any]
 PATH = click.Path(path_type=Path)
+_OTHER = "Other options"
 
 source = click.argument("source", metavar="INPUT", type=PATH)
 model = click.option("--model", type=PATH, help="A model file. Default: the bundled breast-lesion model.")
 masks = click.option("--masks", type=PATH, help="The folder of true masks, if it is not found by itself.")
+
+
+class Option(click.Option):
+    """An option that is listed under a heading."""
+
+    def __init__(self, *arguments: Any, heading: str, **more: Any) -> None:
+        super().__init__(*arguments, **more)
+        self.heading = heading
+
+
+class Grouped(click.Command):
+    """Lists the options named in `first`, which most people need, and then the rest by subject."""
+
+    def __init__(self, *arguments: Any, first: Sequence[str] = (), **more: Any) -> None:
+        super().__init__(*arguments, **more)
+        self.first = first
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = {option.name: option for option in self.get_params(ctx) if isinstance(option, click.Option)}
+        sections = {"Main options": [options.pop(name) for name in self.first]}
+        for option in options.values():
+            sections.setdefault(getattr(option, "heading", _OTHER), []).append(option)
+        sections[_OTHER] = sections.pop(_OTHER)
+        for heading, listed in sections.items():
+            if records := [record for option in listed if (record := option.get_help_record(ctx))]:
+                with formatter.section(heading):
+                    formatter.write_dl(records)
 
 
 def output(what: str, **more: Any) -> Callable[[Command], Command]:
@@ -49,19 +77,24 @@ def _click_type(hint: Any) -> Any:
     return CommaSeparated(_click_type(arguments[0])) if origin is tuple else hint
 
 
-def _option(field: msgspec.structs.FieldInfo, hint: Any) -> Callable[[Command], Command]:
-    flag, kind, text = field.name.replace("_", "-"), _click_type(hint), hint.__metadata__[-1]
+def _option(field: msgspec.structs.FieldInfo, hint: Any, heading: str) -> Callable[[Command], Command]:
+    flag = field.name.replace("_", "-")
+    kind = _click_type(hint)
+    text = hint.__metadata__[-1]
+    option = functools.partial(click.option, cls=Option, heading=heading)
     if kind is bool:
-        return click.option(
+        return option(
             f"--{flag}/--no-{flag}" if field.default else f"--{flag}",
             default=field.default,
             is_flag=True,
             help=text,
         )
-    default = ",".join(map(str, field.default)) or None if isinstance(field.default, tuple) else field.default
+    default = field.default
+    if isinstance(default, tuple):
+        default = ",".join(map(str, default)) or None
     if isinstance(kind, CommaSeparated) and isinstance(kind._each, click.Choice):
         text += f" Any of: {', '.join(kind._each.choices)}."
-    return click.option(f"--{flag}", type=kind, default=default, show_default=True, help=text)
+    return option(f"--{flag}", type=kind, default=default, show_default=True, help=text)
 
 
 def _read_config(path: Path, known: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +135,8 @@ def settings(**kinds: type[Settings]) -> Callable[[Command], Command]:
 
         for kind in reversed(kinds.values()):
             for field in reversed(msgspec.structs.fields(kind)):
-                call = _option(field, known[field.name])(call)  # type: ignore[assignment]
+                heading = kind.headings.get(field.name, kind.heading)
+                call = _option(field, known[field.name], heading)(call)  # type: ignore[assignment]
         return call
 
     return decorate

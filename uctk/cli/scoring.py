@@ -69,7 +69,7 @@ def demo(output: Path) -> None:
     finish(run_demo(output, Bar()))
 
 
-@click.command()
+@click.command(cls=options.Grouped, first=("output", "model", "review_above", "adaptive", "overwrite"))
 @options.source
 @options.output("The folder for the results.")
 @options.model
@@ -85,7 +85,7 @@ def score(**arguments: Any) -> None:
     finish(score_folder(**arguments, progress=Bar()))
 
 
-@click.command()
+@click.command(cls=options.Grouped, first=("output", "model", "masks", "unpaired", "group_pattern"))
 @options.source
 @options.output("The folder for the results.")
 @options.model

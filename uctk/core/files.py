@@ -4,13 +4,15 @@ import hashlib
 import json
 import os
 import shutil
+import sqlite3
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import cv2
+import platformdirs
 
 from uctk.core.errors import UctkError
 from uctk.core.records import UInt8Array
@@ -19,6 +21,7 @@ PathLike = str | os.PathLike[str]
 
 STATE_FOLDER = ".uctk"
 """Marks a folder as uctk's output."""
+_PARTIAL = ".uctk-partial-"
 GENERATED_FOLDERS = ("masks", "entropy", "previews", "seg", "figures")
 """What such a folder holds that a later search must not take for inputs."""
 CURVES = "curves.png"
@@ -56,19 +59,33 @@ def check_new(path: Path) -> None:
         raise UctkError(f"{path} already exists, and would be replaced. Choose another name.")
 
 
+def _sweep(parent: Path) -> None:
+    """Delete the partial folders of commands that were killed."""
+    import filelock  # slow to import
+
+    for folder in parent.glob(f"{_PARTIAL}{'[0-9a-f]' * 32}/"):
+        with suppress(filelock.Timeout, OSError), filelock.FileLock(folder / "lock", timeout=0):
+            shutil.rmtree(folder)
+
+
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a temporary folder that becomes `path` if the block succeeds."""
+    import filelock
+
     check_new(path)
-    partial = path.absolute().parent / f".{uuid.uuid4().hex}"
-    partial.mkdir(parents=True)
+    parent = path.absolute().parent
+    _sweep(parent)
+    holder = parent / f"{_PARTIAL}{uuid.uuid4().hex}"
     try:
-        yield partial
-        if path.exists():
-            path.rmdir()
-        partial.rename(path)
+        with filelock.FileLock(holder / "lock"):
+            (holder / "content").mkdir()
+            yield holder / "content"
+            if path.exists():
+                path.rmdir()
+            (holder / "content").rename(path)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(holder, ignore_errors=True)
 
 
 def write_bytes(path: Path, data: bytes | memoryview, scratch: Path | None = None) -> None:
@@ -76,8 +93,12 @@ def write_bytes(path: Path, data: bytes | memoryview, scratch: Path | None = Non
         partial.write_bytes(data)
 
 
+def encode_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
+
+
 def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:
-    write_bytes(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode(), scratch)
+    write_bytes(path, encode_json(value), scratch)
 
 
 def write_image(path: Path, pixels: UInt8Array, scratch: Path | None = None) -> None:
@@ -99,3 +120,19 @@ def check_output(path: Path, suffix: str, inputs: list[Path]) -> None:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_folder() -> Path:
+    """Engines in it are native code, so only this user may write there."""
+    path = Path(os.environ.get("UCTK_CACHE") or platformdirs.user_cache_dir("uctk"))
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
+def is_damaged(database: Path) -> bool:
+    """Whether an SQLite file fails its own check. One that is in use counts as whole."""
+    try:
+        with closing(sqlite3.connect(database, timeout=0)) as connection:
+            return bool(connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",))
+    except sqlite3.Error as error:
+        return error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)

@@ -1,6 +1,7 @@
 """Bounded parallel work, and the one timer."""
 
 import os
+import queue
 import threading
 import time
 from collections import Counter, deque
@@ -38,6 +39,33 @@ def ordered_map(work: Callable[[T], R], items: Iterable[T], threads: int | None 
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def live_map(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """`ordered_map` for a source that may keep it waiting: each result comes as soon as it is ready."""
+    pending: queue.SimpleQueue[Future[R] | BaseException | None] = queue.SimpleQueue()
+    room = threading.Semaphore(2 * threads)
+    pool = ThreadPoolExecutor(threads)
+
+    def pull() -> None:
+        try:
+            for item in items:
+                pending.put(pool.submit(work, item))  # It raises once the pool is shut down.
+                room.acquire()
+            pending.put(None)
+        except BaseException as error:
+            pending.put(error)
+
+    threading.Thread(target=pull, daemon=True).start()
+    try:
+        while (future := pending.get()) is not None:
+            if isinstance(future, BaseException):
+                raise future
+            yield future.result()
+            room.release()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        room.release()
 
 
 class Timer:

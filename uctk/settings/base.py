@@ -2,7 +2,7 @@
 
 import functools
 import typing
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
@@ -28,13 +28,19 @@ LabelFormat = Literal["coco", "yolo", "voc", "cvat", "labelme", "label-studio", 
 
 
 @functools.cache
-def hints(cls: type) -> dict[str, Any]:
+def hints(cls: type[msgspec.Struct]) -> dict[str, Any]:
     """Each field's type, annotated with its help text."""
-    return typing.get_type_hints(cls, include_extras=True)
+    annotations = typing.get_type_hints(cls, include_extras=True)
+    return {name: annotations[name] for name in cls.__struct_fields__}
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Checks each value against its annotation, however the object was made."""
+
+    heading: ClassVar[str] = "Other options"
+    """Under which the help lists its options."""
+    headings: ClassVar[dict[str, str]] = {}
+    """The options that are listed under another."""
 
     def __post_init__(self) -> None:
         for name, hint in hints(type(self)).items():

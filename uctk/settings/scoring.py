@@ -15,6 +15,8 @@ DEFAULT_REVIEW_ENTROPY = 0.2
 
 
 class ReviewSettings(Settings, frozen=True):
+    heading = "Flagging masks"
+
     review_above: Annotated[
         Annotated[float, Meta(ge=0, le=0.7)] | None,
         f"Flag masks whose segment entropy, in nats, is above this. Default: the model's "
@@ -31,6 +33,8 @@ class ReviewSettings(Settings, frozen=True):
 
 
 class OutputSettings(Settings, frozen=True):
+    heading = "What is written"
+
     report: Annotated[bool, "Write report.html and the previews that it shows."] = True
     dicom_seg: Annotated[bool, "Also write the masks of DICOM inputs as DICOM SEG."] = False
     export_review: Annotated[LabelFormat | None, "Write the `review` images for a labelling tool too."] = None

@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-from uctk.settings.base import (
-    Settings,
-)
+from uctk.settings.base import Settings
 
 
 class GroupSettings(Settings, frozen=True):
@@ -13,3 +11,4 @@ class GroupSettings(Settings, frozen=True):
     ] = None
     groups: Annotated[str | None, "A table with a `path` column and a column of patients."] = None
     group_column: Annotated[str, "The name of that column."] = "patient"
+    one_per_patient: Annotated[bool, "States that no patient has more than one file."] = False

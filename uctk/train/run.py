@@ -82,7 +82,9 @@ def claim(run: Path, data: Dataset, held: Array, settings: Sequence[Settings], p
     }
     record = run / STATE_FOLDER / "training.json"
     if any(record.parent.glob("member-*")):  # Before the first epoch ends there is nothing to keep.
-        begun = json.loads(record.read_bytes())
+        # A setting that did not exist when the run began had its default.
+        defaults = {k: v for part in settings for k, v in msgspec.to_builtins(type(part)()).items()}
+        begun = json.loads(msgspec.json.encode(defaults)) | json.loads(record.read_bytes())
         if changed := sorted(key for key in plan | begun if plan.get(key) != begun.get(key)):
             raise UctkError(f"{run} holds a run with another {', '.join(changed)}. Choose another folder.")
     write_json(record, plan)

@@ -66,3 +66,26 @@ def test_the_published_busi_duplicates_are_found(shared):
     known = {frozenset(row.values()) for row in table(shared / "data/busi-duplicates.csv")}
     found = {frozenset(pair[:2]) for pair in find_duplicates(shared / "data/busi")}
     assert len(found & known) >= 0.8 * len(known) and len(found - known) < 0.1 * len(known)
+
+
+@pytest.mark.parametrize("count", [300, 5000])
+def test_a_clips_frames_give_a_bounded_number_of_pairs(count):
+    rng = np.random.default_rng(0)
+    vectors = rng.standard_normal(256, np.float32) + 0.2 * rng.standard_normal((count, 256), np.float32)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    signatures = np.hstack([vectors, vectors])
+    pairs = duplicates.similar_pairs(signatures)
+    first, second = np.array(list(pairs)).T
+    assert np.bincount(first).max() == duplicates.MAX_MATCHES == (first == 0).sum()
+    assert (first < second).all() and len({*first, *second}) == count
+    assert list(pairs.values()) == pytest.approx((vectors[first] * vectors[second]).sum(1), abs=1e-5)
+    if count == 300:
+        closest = 1 + np.argsort(vectors[1:] @ -vectors[0])[: duplicates.MAX_MATCHES]
+        assert set(second[first == 0]) == set(closest)
+    assert not patients.join_groups(list(map(str, range(count))), signatures).any()
+
+
+def test_files_whose_signatures_are_given_are_not_read_again(tmp_path):
+    items = discover(write_phantoms(tmp_path, [1, 2, 3]), InputSettings()).items
+    given = {"p1.png": duplicates.signature(small_phantom(3)[0])}
+    assert patients.independent_groups(items, GroupSettings(), signatures=given).tolist() == [0, 1, 0]

@@ -1,7 +1,6 @@
-"""Finds near-duplicate images, and the groups that must stay on one side of a split."""
+"""Finds near-duplicate images."""
 
 import logging
-import re
 from collections.abc import Iterator, Sequence
 
 import cv2
@@ -13,23 +12,28 @@ from uctk.core.parallel import Progress, ordered_map, silent
 from uctk.core.records import Array
 from uctk.data.datasets.discover import discover
 from uctk.data.datasets.item import Item
+from uctk.data.readers.scan import Scan
 from uctk.data.readers.scans import open_scan
 from uctk.settings import InputSettings
 
 log = logging.getLogger(__name__)
 
-SIMILARITY, _FINE_SIMILARITY = 0.7, 0.4
-_SIDE, _FINE_SIDE = 16, 32
-_COARSE, _LENGTH = _SIDE**2, _SIDE**2 + _FINE_SIDE**2
+SIMILARITY = 0.7
+_FINE_SIMILARITY = 0.4
+MAX_MATCHES = 20
+"""Pairs that are listed for one image. The frames of a clip would otherwise make millions."""
+_SIDE = 16
+_FINE_SIDE = 32
+_COARSE = _SIDE**2
+SIGNATURE_LENGTH = _SIDE**2 + _FINE_SIDE**2
 _BRIGHTEST_FRAME = 24
-_EXHAUSTIVE, _LEAF, _TREES = 4096, 128, 32
-_VOLUME_PHASE = re.compile(r"(.+)_frame\d+\.nii(?:\.gz)?")
+_EXHAUSTIVE = 4096
+_LEAF = 128
+_TREES = 32
 
 
-def _structure(pixels: Array, side: int) -> Array:
+def _structure(small: Array) -> Array:
     """A unit vector that gain, size, compression and callipers barely move."""
-    small = cv2.resize(pixels, (side, side), interpolation=cv2.INTER_AREA)
-    small = small.reshape(side, side, -1).mean(2, dtype=np.float32)
     # A scanner's black frame is the same in all its images, so it and its edge must not count.
     black = min(float(small.min()), _BRIGHTEST_FRAME) + 4
     shown = cv2.erode((small >= black).astype(np.float32), np.ones((3, 3), np.uint8))
@@ -41,11 +45,21 @@ def _structure(pixels: Array, side: int) -> Array:
 
 def signature(pixels: Array) -> Array:
     """Coarse structure, to find candidates by, then finer structure to confirm them."""
-    return np.hstack([_structure(pixels, _SIDE), _structure(pixels, _FINE_SIDE)])
+    fine = cv2.resize(pixels, (_FINE_SIDE, _FINE_SIDE), interpolation=cv2.INTER_AREA)
+    fine = fine.reshape(_FINE_SIDE, _FINE_SIDE, -1).mean(2, dtype=np.float32)
+    coarse = cv2.resize(fine, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
+    return np.hstack([_structure(coarse), _structure(fine)])
+
+
+def scan_signature(scan: Scan, first_frame: Array | None = None) -> Array:
+    """That of its first frame. A volume's matches nothing, since slices of different people look alike."""
+    if scan.kind == "volume":
+        return np.zeros(SIGNATURE_LENGTH, np.float32)
+    return signature(next(scan.frames(1)).load() if first_frame is None else first_frame)
 
 
 def _leaves(signatures: Array, rng: np.random.Generator) -> Iterator[Array]:
-    """Halve the set along random directions until the parts are small. Twins tend to stay together."""
+    """Halve the set along random directions until the parts are small. Like rows tend to stay together."""
     depth = int(np.ceil(np.log2(len(signatures) / _LEAF)))
     along = signatures @ rng.standard_normal((signatures.shape[1], depth), np.float32)
     parts = [np.arange(len(signatures))]
@@ -54,82 +68,90 @@ def _leaves(signatures: Array, rng: np.random.Generator) -> Iterator[Array]:
     return map(np.sort, parts)
 
 
-def _near_duplicates(signatures: Array) -> Iterator[tuple[Array, Array]]:
-    """Sets of rows, each with its matrix of similarities, which is 0 where two are not twins.
+def similarity_blocks(signatures: Array) -> Iterator[tuple[Array, Array]]:
+    """Sets of rows, each with its upper triangle of similarities: 0 where two are not near-duplicates.
 
     Large sets cost n log n, not n squared.
     """
-    coarse, rng = signatures[:, :_COARSE].astype(np.float32), np.random.default_rng(0)
+    coarse = signatures[:, :_COARSE].astype(np.float32)
     leaves: Iterator[Array] = iter([np.arange(len(coarse))])
     if len(coarse) > _EXHAUSTIVE:
+        rng = np.random.default_rng(0)
         leaves = (leaf for _ in range(_TREES) for leaf in _leaves(coarse, rng))
     for leaf in leaves:
         block = coarse[leaf]
-        similarity = np.triu(block @ block.T, 1)
-        alike = similarity > SIMILARITY
-        if (has_match := alike.any(0) | alike.any(1)).any():
-            fine, part = (
-                signatures[leaf[has_match], _COARSE:].astype(np.float32),
-                np.ix_(has_match, has_match),
-            )
-            yield leaf[has_match], similarity[part] * (alike[part] & (fine @ fine.T > _FINE_SIMILARITY))
+        similarity = block @ block.T
+        alike = np.triu(similarity > SIMILARITY, 1)
+        has_match = alike.any(0) | alike.any(1)
+        if has_match.any():
+            fine = signatures[leaf[has_match], _COARSE:].astype(np.float32)
+            confirmed = alike[has_match][:, has_match] & (fine @ fine.T > _FINE_SIMILARITY)
+            yield leaf[has_match], similarity[has_match][:, has_match] * confirmed
 
 
 def similar_pairs(signatures: Array) -> dict[tuple[int, int], float]:
-    """Pairs of rows (i < j) with their similarity."""
-    pairs: dict[tuple[int, int], float] = {}
-    for rows, similarity in _near_duplicates(signatures):
-        i, j = np.nonzero(similarity)
-        pairs.update(
-            zip(zip(rows[i].tolist(), rows[j].tolist(), strict=True), similarity[i, j].tolist(), strict=True)
-        )
-    return pairs
+    """Pairs of rows (i < j) with their similarity: for each i, the MAX_MATCHES most alike."""
+    partners = np.full((len(signatures), MAX_MATCHES), -1)
+    similarities = np.zeros(partners.shape, np.float32)
+    for rows, block in similarity_blocks(signatures):
+        # A pair that an earlier block held must not take a second place.
+        places = np.searchsorted(rows, partners[rows]).clip(max=len(rows) - 1)
+        row, column = np.nonzero(rows[places] == partners[rows])
+        block[row, places[row, column]] = 0
+        merged = np.hstack([similarities[rows], block])
+        best = np.argpartition(-merged, MAX_MATCHES - 1)[:, :MAX_MATCHES]
+        kept = np.take_along_axis(partners[rows], best.clip(max=MAX_MATCHES - 1), 1)
+        similarities[rows] = np.take_along_axis(merged, best, 1)
+        chosen = np.where(best < MAX_MATCHES, kept, rows[(best - MAX_MATCHES).clip(0)])
+        partners[rows] = np.where(similarities[rows] > 0, chosen, -1)
+    first, place = np.nonzero(similarities)
+    pairs = zip(first.tolist(), partners[first, place].tolist(), strict=True)
+    return dict(zip(pairs, similarities[first, place].tolist(), strict=True))
 
 
 class SignatureSet:
     """A growing set of signatures."""
 
     def __init__(self) -> None:
-        self._rows, self._count = np.empty((64, _LENGTH), np.float32), 0
+        self._rows = np.empty((64, SIGNATURE_LENGTH), np.float32)
+        self._count = 0
 
-    def add(self, own: Array) -> None:
+    def add(self, signature: Array) -> None:
         if self._count == len(self._rows):
             self._rows = np.vstack([self._rows, np.empty_like(self._rows)])
-        self._rows[self._count] = own
+        self._rows[self._count] = signature
         self._count += 1
 
-    def has_near_duplicate(self, own: Array) -> bool:
-        alike = np.flatnonzero(self._rows[: self._count, :_COARSE] @ own[:_COARSE] > SIMILARITY)
-        return bool((self._rows[alike, _COARSE:] @ own[_COARSE:] > _FINE_SIMILARITY).any())
+    def has_near_duplicate(self, signature: Array) -> bool:
+        alike = np.flatnonzero(self._rows[: self._count, :_COARSE] @ signature[:_COARSE] > SIMILARITY)
+        return bool((self._rows[alike, _COARSE:] @ signature[_COARSE:] > _FINE_SIMILARITY).any())
 
 
 def describe(item: Item) -> tuple[Array, str | None]:
-    """An input's signature (a clip's is that of its first frame) and its patient, if it says."""
     scan = open_scan(item)
-    if scan.kind == "volume":  # Slices of different people look alike, so only the name counts.
-        phase = _VOLUME_PHASE.fullmatch(item.name)
-        return np.zeros(_LENGTH), phase[1] if phase else None
-    return signature(next(scan.frames(1)).load()), scan.patient
+    return scan_signature(scan), scan.patient
 
 
-def _described(items: Sequence[Item], progress: Progress) -> tuple[Array, list[str | None]]:
-    def attempt(item: Item) -> tuple[Array, str | None] | None:
+def read_signatures(items: Sequence[Item], progress: Progress) -> Array:
+    """A row for each item. That of a file that cannot be read matches nothing."""
+
+    def attempt(item: Item) -> Array | None:
         try:
-            return describe(item)
+            return scan_signature(open_scan(item))
         except InputError:
             return None
 
-    signatures, unread = np.zeros((len(items), _LENGTH), np.float16), []
-    patients: list[str | None] = [None] * len(items)
-    for index, found in enumerate(ordered_map(attempt, items)):
-        if found is None:
+    signatures = np.zeros((len(items), SIGNATURE_LENGTH), np.float16)
+    unread = []
+    for index, row in enumerate(ordered_map(attempt, items)):
+        if row is None:
             unread.append(items[index].name)
         else:
-            signatures[index], patients[index] = found
+            signatures[index] = row
         progress("comparing", index + 1, len(items))
     if unread:
         log.warning("%d file(s) could not be read and were not compared: %s", len(unread), some(unread))
-    return signatures, patients
+    return signatures
 
 
 def find_duplicates(
@@ -137,7 +159,7 @@ def find_duplicates(
 ) -> list[tuple[str, str, float]]:
     """Pairs of paths that show the same scan, with their similarity, most alike first."""
     items = discover(source, inputs).items
-    pairs = similar_pairs(_described(items, progress)[0])
+    pairs = similar_pairs(read_signatures(items, progress))
     return [
         (items[i].name, items[j].name, pairs[i, j]) for i, j in sorted(pairs, key=lambda p: (-pairs[p], p))
     ]

@@ -1,60 +1,121 @@
-"""Which inputs come from one patient, and so must stay on one side of a split."""
+"""Which patient is this? One answer for splitting, proposing, calibrating and bootstrapping.
+
+A patient's ID stays in memory. Only group numbers may be stored.
+"""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from uctk.core.errors import UctkError, some
+from uctk.core.errors import InputError, UctkError, some
 from uctk.core.parallel import Progress, silent
 from uctk.core.records import Array
-from uctk.data.datasets.duplicates import _described, _near_duplicates
+from uctk.data.datasets.duplicates import SIGNATURE_LENGTH, read_signatures, similarity_blocks
 from uctk.data.datasets.item import Item
+from uctk.data.readers.scan import Scan
+from uctk.data.readers.scans import format_of, open_scan
 from uctk.data.tables import read_by_path
 from uctk.settings import GroupSettings
 
+_VOLUME_PHASE = re.compile(r"(.+)_frame\d+\.nii(?:\.gz)?")
+
 
 def named_patients(names: list[str], settings: GroupSettings) -> list[str] | None:
+    """Each path's patient by the user's table or pattern. None if there is neither."""
     if settings.groups and settings.group_pattern:
         raise UctkError("Give either groups or group-pattern, not both.")
     if settings.groups:
-        found, source = read_by_path(Path(settings.groups), names, settings.group_column), settings.groups
+        patients = read_by_path(Path(settings.groups), names, settings.group_column)
     elif settings.group_pattern:
         try:
             pattern = re.compile(settings.group_pattern)
         except re.error as error:
             raise UctkError(f"group-pattern is not a regular expression: {error}") from error
         matches = {name: pattern.search(name) for name in names}
-        found = {name: match[min(pattern.groups, 1)] for name, match in matches.items() if match}
-        source = "group-pattern"
+        patients = {name: match[min(pattern.groups, 1)] for name, match in matches.items() if match}
     else:
         return None
-    if missing := [name for name in names if not found.get(name)]:
-        raise UctkError(f"{source} gives no patient for {some(missing)}.")
+    if missing := [name for name in names if not patients.get(name)]:
+        raise UctkError(f"{settings.groups or 'group-pattern'} gives no patient for {some(missing)}.")
     # Spreadsheets turn 007 into 7, and people mix cases. Joining too much cannot leak.
-    return [unicodedata.normalize("NFKC", found[name]).casefold().lstrip("0") or "0" for name in names]
+    return [unicodedata.normalize("NFKC", patients[name]).casefold().lstrip("0") or "0" for name in names]
+
+
+class Patients:
+    """By the user's table or pattern, or else by DICOM's Patient ID or a volume's name.
+
+    Making it checks the table or pattern and opens no image. It is safe to share between threads.
+    """
+
+    def __init__(self, items: Sequence[Item], settings: GroupSettings = GroupSettings()) -> None:
+        names = [item.name for item in items]
+        self._one_per_patient = settings.one_per_patient
+        self._by_name: dict[str, str | None] = dict(
+            zip(names, named_patients(names, settings) or (), strict=False)
+        )
+
+    def _stated(self, item: Item, scan: Scan | None) -> str | None:
+        if phase := _VOLUME_PHASE.fullmatch(item.name):
+            return phase[1]
+        if scan is None and format_of(item.name) == "dicom":
+            try:
+                scan = open_scan(item)
+            except InputError:
+                return None
+        return scan.patient if scan else None
+
+    def _lookup(self, item: Item, scan: Scan | None) -> str | None:
+        if item.name not in self._by_name:
+            self._by_name[item.name] = self._stated(item, scan)
+        return self._by_name[item.name]
+
+    def of(self, item: Item, scan: Scan | None = None) -> str:
+        """A key that one patient's files share. An open `scan` saves reading a DICOM header."""
+        patient = self._lookup(item, scan)
+        return f"file {item.name}" if patient is None else f"patient {patient}"
+
+    def is_known(self, item: Item) -> bool:
+        """Whether anything says who this is. If not, `of` can only take the file for a patient."""
+        return self._one_per_patient or self._lookup(item, None) is not None
+
+
+def join_groups(patients: Sequence[str], signatures: Array) -> Array:
+    """A number for each row. Rows share one if a chain of patients and near-duplicates joins them."""
+    from scipy.sparse import coo_array, csgraph  # slow to import, and scoring imports this module
+
+    count = len(patients)
+    first_row: dict[str, int] = {}
+    leaders = [first_row.setdefault(patient, row) for row, patient in enumerate(patients)]
+    links = [np.array([range(count), leaders], int)]
+    # Each row is linked to the first of its cluster. The frames of a clip would make millions of pairs.
+    for rows, similarity in similarity_blocks(signatures):
+        cluster = csgraph.connected_components(coo_array(similarity > 0), directed=False)[1]
+        links.append(np.stack([rows, rows[np.unique(cluster, return_index=True)[1]][cluster]]))
+    ends = np.hstack(links)
+    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(count, count))
+    return csgraph.connected_components(graph, directed=False)[1]
 
 
 def independent_groups(
-    items: Sequence[Item], patients: GroupSettings | list[str], progress: Progress = silent
+    items: Sequence[Item],
+    patients: Patients | GroupSettings | list[str],
+    progress: Progress = silent,
+    signatures: Mapping[str, Array] | None = None,
 ) -> Array:
-    """A number for each item. Items share one if a chain of patients and near-duplicates joins them."""
-    from scipy.sparse import coo_array, csgraph  # slow to import, and scoring imports this module
-
-    named = (
-        patients if isinstance(patients, list) else named_patients([item.name for item in items], patients)
-    )
-    signatures, stated = _described(items, progress)
-    first: dict[object, int] = {}
-    links = [
-        np.array([(i, first.setdefault(patient or i, i)) for i, patient in enumerate(named or stated)]).T
-    ]
-    # Each row is linked to the first of its cluster. The frames of a clip would make millions of pairs.
-    for rows, similarity in _near_duplicates(signatures):
-        cluster = csgraph.connected_components(similarity, directed=False)[1]
-        links.append(np.stack([rows, rows[np.unique(cluster, return_index=True)[1]][cluster]]))
-    ends = np.hstack(links)
-    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(len(items), len(items)))
-    return csgraph.connected_components(graph, directed=False)[1]
+    """`join_groups` for files. Those whose `scan_signature` is given, by name, are not decoded again."""
+    if isinstance(patients, GroupSettings):
+        patients = Patients(items, patients)
+    keys = patients if isinstance(patients, list) else [patients.of(item) for item in items]
+    given = signatures or {}
+    rows = np.zeros((len(items), SIGNATURE_LENGTH), np.float16)
+    missing = []
+    for index, item in enumerate(items):
+        if item.name in given:
+            rows[index] = given[item.name]
+        else:
+            missing.append(index)
+    rows[missing] = read_signatures([items[index] for index in missing], progress)
+    return join_groups(keys, rows)

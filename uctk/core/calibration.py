@@ -1,25 +1,41 @@
 """What `uctk calibrate` stores in a model."""
 
+from pathlib import Path
 from typing import Literal
 
-from uctk.core.versions import Record
+import msgspec
+
+from uctk.core.errors import UctkError
+from uctk.core.files import write_bytes
+from uctk.core.versions import Record, check_version
+
+FILE_FORMAT_VERSION = 1
+PREDICTIONS = "predictions"
+"""The `graph_hash` of a fit to saved predictions, which has no model."""
 
 
-class QualityFit(Record, frozen=True):
+class QualityFit(Record, frozen=True, omit_defaults=True):
     """How one class's scores become a predicted Dice and a decision."""
 
     score: str
     """The score that ranks masks, or `combination`."""
     inputs: tuple[str, ...]
     weights: tuple[float, ...]
-    """The intercept, then one weight for each input, on the logit of Dice."""
+    """The intercept, then one weight for each input, on the logit of Dice. Empty if no Dice is predicted."""
     interval: tuple[float, float] | None
     """Bounds of the 90% interval in units of sqrt(d (1 - d)), where d is the predicted Dice."""
     accept_on: Literal["segment_entropy", "predicted_dice"]
     threshold: float | None
-    """Masks on the good side of this are accepted. None where nothing could be certified."""
+    """Masks on the good side of this are accepted. None leaves the default rule."""
     cases: int
-    """Independent cases that the threshold was tested on."""
+    """Independent cases that the threshold was tested on, or an audit's decisions."""
+    basis: Literal["certified", "uncertified", "audit"] = "certified"
+    """All three are applied. `uncertified` is the strictest at hand after a calibration that proved
+    nothing, and `audit` was learned on one archive and is not certified for any other."""
+
+    @property
+    def is_certified(self) -> bool:
+        return self.threshold is not None and self.basis == "certified"
 
 
 class OodReference(Record, frozen=True):
@@ -41,3 +57,25 @@ class Calibration(Record, frozen=True):
     confidence: float
     quality: dict[str, QualityFit]
     ood: OodReference | None
+
+
+class CalibrationFile(Record, frozen=True, kw_only=True):
+    """A fit to saved predictions, as JSON."""
+
+    format_version: int = FILE_FORMAT_VERSION
+    classes: tuple[str, ...]
+    calibration: Calibration
+
+    def write(self, path: Path) -> None:
+        write_bytes(path, msgspec.json.format(msgspec.json.encode(self)))
+
+    @staticmethod
+    def read(path: Path) -> "CalibrationFile":
+        text = path.read_bytes()
+        try:
+            fields = msgspec.json.decode(text, type=dict)
+            if "format_version" in fields:
+                check_version(fields["format_version"], FILE_FORMAT_VERSION, path)
+            return msgspec.json.decode(text, type=CalibrationFile)
+        except msgspec.DecodeError as error:
+            raise UctkError(f"{path} is not a file from `uctk calibrate --predictions`: {error}") from error

@@ -151,10 +151,10 @@ def test_proposals_do_not_pass_for_reviewed_labels(proposed, kind):
 
 def test_human_work_is_never_lost(proposed, tmp_path):
     project, batch = proposed("voc")
-    a, b, c, *_ = (replace(image, by_model=False) for image in reversed(batch.proposals))
-    drawn = (Shape.of_box("3", (1, 1, 9, 9), 0.9),)
+    a, b, c, *_ = (replace(image, mark="human") for image in reversed(batch.proposals))
+    drawn = (Shape.of_box("3", (1, 1, 9, 9)),)
     junior = reviewed(tmp_path / "junior.json", [replace(a, shapes=drawn), replace(b, shapes=()), c])
-    assert len(uctk.import_labels(project, junior).stored) == 3
+    assert len(uctk.import_labels(project, junior, ImportSettings(accept=True)).stored) == 3
     status, now = uctk.project_status(project), stored(project)
     assert (status.reviewed, status.empty, status.waiting) == (3, 1, 2)
     assert now[a.name].shapes[0].score is None and now[c.name].shapes == c.shapes
@@ -241,7 +241,10 @@ def test_a_runs_review_images_come_back_into_a_project(model, tmp_path):
     listed = out / "review/1/annotations.xml"
     (tmp_path / "wrong.xml").write_text(listed.read_text().replace("_000002", "_000007"))
     assert "no frame 7" in cli("annotate", "import", project, tmp_path / "wrong.xml", code=2)
-    assert [len(uctk.import_labels(project, listed).stored) for _ in range(2)] == [4, 0]
+    assert "--accept" in cli("annotate", "import", project, listed, code=2)
+    assert [
+        len(uctk.import_labels(project, listed, ImportSettings(accept=True)).stored) for _ in range(2)
+    ] == [4, 0]
     found = [(image.source, image.frame) for image in stored(project).values()]
     assert found == [("p/clip.avi", 0), ("p/clip.avi", 1), ("p/clip.avi", 2), ("scan.dcm", None)]
     assert outputs(project / "images") == outputs(out / "review/1/images")

@@ -73,7 +73,7 @@ class Chooser:
             own = signature(pixels)
             shapes, features = self._annotator(pixels, scan.geometry) if self._annotator else ([], own)
             kept = tuple(shape for shape in shapes if (shape.score or 0) >= self._min_score)
-            proposal = Labelled("", *scan.geometry.shape[::-1], kept, True, item.name, index)
+            proposal = Labelled("", *scan.geometry.shape[::-1], kept, "model", item.name, index)
             found.append(Candidate(proposal, own, features, self._patients[item.name]))
         return found
 

@@ -59,14 +59,14 @@ def _same(a: Labelled, b: Labelled) -> bool:
 def _credited(image: Labelled, proposal: Labelled | None) -> Labelled:
     """Only a shape that the reviewer left as it was stays marked as the model's."""
     if proposal is None:
-        return replace(image, by_model=False)
+        return replace(image, mark="human")
     scores = {
         id(pair[1]): pair[0] and pair[0].score
         for pair in pair_up(proposal.shapes, image.shapes)
         if _is_same(pair)
     }
     return replace(
-        image, by_model=False, shapes=tuple(replace(s, score=scores.get(id(s))) for s in image.shapes)
+        image, mark="human", shapes=tuple(replace(s, score=scores.get(id(s))) for s in image.shapes)
     )
 
 
@@ -109,7 +109,7 @@ def _identified(project: Project, labels: Labels, source: PathLike) -> list[Labe
             problems["Cannot be labelled so:"].append(f"{image.name} ({error})")
             continue
         shapes = tuple(shape.named(classes.get(shape.name, "")) for shape in image.shapes)
-        found[name] = replace(own, shapes=shapes, by_model=image.by_model)
+        found[name] = replace(own, shapes=shapes, mark=image.mark)
     if problems:
         lines = "".join(f"\n  {what} {some(names, _LISTED)}".rstrip() for what, names in problems.items())
         raise UctkError(f"Nothing was imported from {source}.{lines}")
@@ -193,7 +193,7 @@ def import_labels(
             stale = earlier and [*earlier[:-1], *([proposal] if proposal else [])]
             if earlier and _same(earlier[-1], image):
                 result.unchanged.append(image.name)
-            elif image.by_model and (earlier or not settings.accept):
+            elif image.mark == "model" and (earlier or not settings.accept):
                 result.unreviewed.append(image.name or str(image.source))
             elif not settings.revert and any(_same(old, image) for old in stale):
                 result.outdated.append(image.name)

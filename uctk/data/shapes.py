@@ -160,14 +160,18 @@ def turned(corners: Array, degrees: float, about: Sequence[float]) -> Array:
     return np.asarray(cv2.transform(corners[None], cv2.getRotationMatrix2D(tuple(about), -degrees, 1))[0])
 
 
-def paint(shapes: Sequence[Shape], labels: Sequence[int], size: tuple[int, int]) -> UInt8Array:
-    """An (H, W) map of labels. Where shapes overlap, the one with the smaller box shows."""
+def paint(
+    shapes: Sequence[Shape], labels: Sequence[int], size: tuple[int, int], window: Box | None = None
+) -> UInt8Array:
+    """An (H, W) map of labels, or a window of it. Where shapes overlap, the one with the smaller box shows."""
     check_size(*size)
-    canvas = np.zeros(size, np.uint8)
+    x, y, x_end, y_end = window or (0, 0, size[1], size[0])
+    canvas = np.zeros((y_end - y, x_end - x), np.uint8)
     for shape, label in sorted(zip(shapes, labels, strict=True), key=lambda pair: -area(pair[0].box)):
-        left, top, right, bottom = np.clip(shape.bounds, 0, size[::-1] * 2).tolist()
+        left, top, right, bottom = shape.bounds
+        left, top, right, bottom = max(left, x), max(top, y), min(right, x_end), min(bottom, y_end)
         if left < right and top < bottom:
-            canvas[top:bottom, left:right][shape.mask((left, top, right, bottom))] = label
+            canvas[top - y : bottom - y, left - x : right - x][shape.mask((left, top, right, bottom))] = label
     return canvas
 
 

@@ -9,6 +9,7 @@ from pycocotools import mask as coco_mask
 
 from uctk.core.errors import InputError
 from uctk.data.annotations.documents import put_json
+from uctk.data.annotations.marks import STAMP_KEY
 from uctk.data.annotations.reader import Reader
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.readers.pixels import check_size
@@ -56,7 +57,14 @@ def read(path: Path, content: dict[str, Any], reader: Reader) -> None:
         shapes[entry["image_id"]].append(_shape(names[entry["category_id"]], entry))
     for image in content["images"]:
         size = int(image.get("width") or 0), int(image.get("height") or 0)
-        reader.add(image["file_name"], size, shapes[image["id"]], path, bool(image.get("made_by_model")))
+        reader.add(
+            image["file_name"],
+            size,
+            shapes[image["id"]],
+            path,
+            stamp=image.get(STAMP_KEY),
+            mark="model" if image.get("made_by_model") else None,
+        )
 
 
 def _annotation(shape: Shape, image: Labelled) -> dict[str, Any]:
@@ -91,7 +99,9 @@ def write(labels: Labels, folder: Path) -> None:
     images, annotations = [], list[dict[str, Any]]()
     for number, image in enumerate(labels.images, start=1):
         entry = {"id": number, "file_name": image.name, "width": image.width, "height": image.height}
-        images.append(entry | {"made_by_model": True} if image.by_model else entry)
+        images.append(
+            entry | {STAMP_KEY: labels.stamps[image.name]} if image.name in labels.stamps else entry
+        )
         for shape in image.shapes:
             ids = {"id": len(annotations) + 1, "image_id": number, "category_id": numbers[shape.name]}
             annotations.append(ids | _annotation(shape, image))

@@ -10,6 +10,7 @@ import numpy as np
 from uctk.core.errors import InputError
 from uctk.data.annotations import brush
 from uctk.data.annotations.documents import put_json, put_xml
+from uctk.data.annotations.marks import STAMP_KEY
 from uctk.data.annotations.reader import Reader
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.readers.pixels import check_size
@@ -89,7 +90,15 @@ def read(path: Path, tasks: list[dict[str, Any]], reader: Reader) -> None:
         )
         size = next(sizes, None) or reader.size(name, path)
         check_size(*size)
-        reader.add(name, size, _shapes(results, size, reader), path, not submitted)
+        reader.add(
+            name,
+            size,
+            _shapes(results, size, reader),
+            path,
+            mark=None if submitted else "model",
+            stamp=meta.get(STAMP_KEY),
+            is_confirmed=bool(submitted),
+        )
 
 
 def _result(shape: Shape, image: Labelled) -> dict[str, Any]:
@@ -136,9 +145,9 @@ def write(labels: Labels, folder: Path) -> None:
         ]
         task: dict[str, Any] = {
             "data": {"image": f"/data/local-files/?d={IMAGES}/{quote(image.name)}"},
-            "meta": size,
+            "meta": size | ({STAMP_KEY: labels.stamps[image.name]} if image.name in labels.stamps else {}),
         }
-        if image.by_model:
+        if not image.is_label:
             task["predictions"] = [{"model_version": "uctk", "score": image.quality, "result": results}]
         else:
             task["annotations"] = [{"result": results}]

@@ -15,7 +15,7 @@ from xml.etree import ElementTree as xml
 
 from uctk.core.errors import UctkError, first_line
 from uctk.core.files import STATE_FOLDER, PathLike
-from uctk.data.annotations import coco, cvat, label_studio, labelme, masks, voc, yolo
+from uctk.data.annotations import coco, cvat, label_studio, labelme, marks, masks, voc, yolo
 from uctk.data.annotations.reader import Reader
 from uctk.data.annotations.records import Labels
 from uctk.settings import InputSettings
@@ -150,7 +150,8 @@ def read_labels(
         _read_yolo(files, root, kind, reader)
     if kind in (None, "masks") and not reader.labels.read_from and path.is_dir():
         masks.read(root, inputs, reader)
-    labels = reader.done
+    table = marks.find_table(root)
+    labels = reader.finish(marks.read_marks(table) if table else {})
     left_out = ", ".join(f"{count} {what}" for what, count in labels.left_out.items())
     if not labels.images:
         expected = kind or ", ".join(FORMATS)
@@ -160,5 +161,5 @@ def read_labels(
         )
     if left_out:
         log.warning("Left out of %s: %s.", source, left_out)
-    labels.unpacked = unpacked
+    labels.temporary.append(unpacked)
     return labels

@@ -3,11 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from pathlib import Path
 
 from uctk.core.errors import InputError
-from uctk.data.annotations.records import Labelled, Labels
+from uctk.data.annotations.marks import Evidence, MarkReader, Stamp, Stamps
+from uctk.data.annotations.records import Labelled, Labels, Mark
 from uctk.data.datasets.discover import walk
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.pairing import is_mask_folder
@@ -38,7 +38,7 @@ class Reader:
         """Images are looked for under each of `roots` in turn."""
         self.labels, self.roots, self.given_classes = Labels(), roots, classes
         self._classes: dict[str, None] = {}
-        self._names: set[str] = set()
+        self._evidence: dict[str, Evidence] = {}
         self._finders: dict[Path, Finder] = {}
 
     def declare(self, classes: Iterable[str]) -> None:
@@ -75,8 +75,11 @@ class Reader:
         size: tuple[int, int],
         shapes: Iterable[Shape],
         origin: Path,
-        by_model: bool = False,
+        *,
         file: Path | None = None,
+        mark: Mark | None = None,
+        stamp: object = None,
+        is_confirmed: bool = False,
     ) -> None:
         """`size` is width and height, or zeros where the format leaves it out."""
         parts = name.replace("\\", "/").split("/")
@@ -88,9 +91,9 @@ class Reader:
         file = file or self.locate(name, origin)
         if file and split_name(own)[1] is None:
             own += file.name[len(split_name(file.name)[0]) :]
-        if own in self._names:  # Subsets may each have an image of this name.
+        if own in self._evidence:  # Subsets may each have an image of this name.
             own = f"{file.parent.name if file else origin.stem}/{own}"
-        if own in self._names or (file and self.labels.files.get(own.partition("/")[2]) == file):
+        if own in self._evidence or (file and self.labels.files.get(own.partition("/")[2]) == file):
             raise InputError(f"{name} is labelled twice, the second time in {origin}. Give one set of labels")
         width, height = size if all(size) else self.size(name, origin)
         check_size(height, width)
@@ -101,14 +104,19 @@ class Reader:
             else:
                 kept.append(shape)
                 self._classes[shape.name] = None
-        self._names.add(own)
-        self.labels.images.append(Labelled(own, width, height, tuple(kept), by_model))
+        self._evidence[own] = Evidence(Stamp.parse(stamp), is_confirmed, mark)
+        self.labels.images.append(Labelled(own, width, height, tuple(kept)))
         if file:
             self.labels.files[own] = file
 
-    @cached_property
-    def done(self) -> Labels:
+    def finish(self, table: Stamps) -> Labels:
         self.labels.classes = list(self._classes)
+        mark_of, listed = MarkReader(self.labels.classes), Finder(table)
+        for image in self.labels.images:
+            evidence = self._evidence[image.name]
+            if table and not evidence.stamp and len(names := resolve(listed, image.name)) == 1:
+                evidence = evidence._replace(stamp=table[min(names)])
+            image.mark = mark_of(image, evidence)
         return self.labels
 
 

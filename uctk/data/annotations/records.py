@@ -3,13 +3,17 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from uctk.core.errors import UctkError, some
 from uctk.data.readers.scans import split_name
 from uctk.data.shapes import Shape
+
+Mark = Literal["model", "certified", "accepted", "corrected", "human"]
+"""Where an image's labels come from: a model, with nobody's review; a model, under an audit's certificate;
+a model, accepted or corrected by a person; or a person alone."""
 
 
 class Labelled(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -19,11 +23,25 @@ class Labelled(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     width: int
     height: int
     shapes: tuple[Shape, ...] = ()
-    by_model: bool = False
-    """Nobody has reviewed it."""
+    mark: Mark = "human"
     source: str | None = None
     frame: int | None = None
-    """The input and the frame that it was made from, where uctk made it."""
+    """The input and the frame that it was made from, where that is known."""
+    by_model: bool = False
+
+    def __post_init__(self) -> None:
+        if self.by_model:
+            self.mark, self.by_model = "model", False
+
+    @property
+    def is_label(self) -> bool:
+        """Whether a model may learn from it."""
+        return self.mark != "model"
+
+    @property
+    def is_reviewed(self) -> bool:
+        """Whether a person has seen it, so that a model may be measured against it."""
+        return self.mark not in ("model", "certified")
 
     @property
     def quality(self) -> float:
@@ -38,9 +56,13 @@ class Labels:
     files: dict[str, Path] = field(default_factory=dict)
     """The image files that were found, by name."""
     left_out: Counter[str] = field(default_factory=Counter)
+    withheld: list[Labelled] = field(default_factory=list)
+    """Images that were taken out of `images` because their labels are a model's."""
+    stamps: dict[str, str] = field(default_factory=dict)
+    """While it is written: the mark of each image that has one, as it goes into a file."""
     read_from: list[Path] = field(default_factory=list)
-    unpacked: Any = field(default=None, repr=False)
-    """Keeps the temporary folder of a ZIP file alive."""
+    temporary: list[Any] = field(default_factory=list, repr=False)
+    """Keeps alive the temporary folders that `files` lie in."""
 
     def by_stem(self) -> dict[str, Labelled]:
         """For formats that name a file of labels after its image, less the extension."""

@@ -11,16 +11,15 @@ import msgspec
 
 from uctk.core.errors import UctkError, some
 from uctk.core.files import PathLike, check_new, new_folder, write_bytes
+from uctk.data.annotations import marks
 from uctk.data.annotations.read import FORMATS, read_labels
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.shapes import Shape
-from uctk.data.tables import write_table
 from uctk.settings import ConvertSettings, InputSettings
 from uctk.settings.annotation import ShapeKind
 
 log = logging.getLogger(__name__)
 
-MODEL_TABLE = "made-by-model.csv"
 _REDRAW: dict[str, Callable[[Shape], Shape]] = {
     "boxes": Shape.as_box,
     "polygons": Shape.as_polygons,
@@ -41,6 +40,9 @@ def _write(labels: Labels, folder: Path, to: str) -> None:
 
 def write_labels(labels: Labels, output: Path, to: str) -> None:
     """Into a new folder, whole or not at all. Nothing is ever replaced, since people edit in place."""
+    stamps = marks.stamps_of(labels)
+    labels = replace(labels, stamps={name: str(stamp) for name, stamp in stamps.items()})
+    marks.remember_model_output(labels, stamps)
     if (file := getattr(FORMATS[to], "FILE", None)) and output.suffix == Path(file).suffix:
         check_new(output)
         with tempfile.TemporaryDirectory() as folder:
@@ -53,19 +55,7 @@ def write_labels(labels: Labels, output: Path, to: str) -> None:
             target = partial / FORMATS[to].IMAGES / name
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
-        # Some formats have no room to say which labels a model made.
-        made = [i for i in labels.images if i.by_model or any(s.score is not None for s in i.shapes)]
-        if made:
-            rows = (
-                {
-                    "path": i.name,
-                    "quality": i.quality if i.shapes else None,
-                    "shapes": len(i.shapes),
-                    "reviewed": "no" if i.by_model else "yes",
-                }
-                for i in sorted(made, key=lambda image: image.quality)
-            )
-            write_table(partial / MODEL_TABLE, ("path", "quality", "shapes", "reviewed"), rows)
+        marks.write_marks(labels, stamps, partial)
 
 
 def convert_labels(

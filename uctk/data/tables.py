@@ -6,7 +6,7 @@ import io
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,16 +40,17 @@ def write_table(
     """UTF-8. Where it is not plain ASCII it gets the byte-order mark that Excel needs."""
     with atomic(path, scratch) as partial, tempfile.TemporaryFile(dir=partial.parent) as body:
         text = io.TextIOWrapper(body, "utf-8", "backslashreplace", newline="")
-        writer, plain = csv.writer(text), True
+        writer = csv.writer(text)
+        is_ascii = all(map(str.isascii, columns))
         writer.writerow(columns)
         for row in rows:
             cells = [cell(column, row.get(column)) for column in columns]
-            plain = plain and all(map(str.isascii, cells))
+            is_ascii = is_ascii and all(map(str.isascii, cells))
             writer.writerow(cells)
         text.detach()
         body.seek(0)
         with partial.open("wb") as file:
-            file.write(b"" if plain else codecs.BOM_UTF8)
+            file.write(b"" if is_ascii else codecs.BOM_UTF8)
             shutil.copyfileobj(body, file)
 
 
@@ -58,50 +59,89 @@ def _heading(text: str) -> str:
     return "path" if heading in _PATH_HEADINGS else heading
 
 
-def read_table(path: Path, columns: Sequence[str]) -> list[tuple[int, list[str]]]:
-    """Line numbers and the cells of `columns`. Lines above the header and empty rows are skipped."""
+def read_text(path: Path, remedy: str = "Save it as UTF-8.") -> str:
+    """Any text file of the user's."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UctkError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-    wanted = [_heading(column) for column in columns]
-    layouts = []
+    except UnicodeDecodeError:
+        text = None
+    except OSError as error:
+        raise UctkError(f"{path} cannot be read: {error.strerror}.") from error
+    if text is None or "\0" in text:  # UTF-16 with no byte-order mark decodes, with a zero after each letter.
+        raise UctkError(f"{path} is not UTF-8 text: it has another encoding, or is not text. {remedy}")
+    return text
+
+
+def _find_header(
+    text: str, wanted: Sequence[str]
+) -> tuple[list[str], Iterator[tuple[int, list[str]]]] | None:
+    """The first row that has the `wanted` headings under any delimiter, and the numbered rows after it."""
+    candidates = []
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        for row in reader:
+            headings = [_heading(value) for value in row]
+            if set(wanted) <= set(headings):
+                candidates.append((reader.line_num, headings, reader))
+                break
+    if not candidates:
+        return None
+    _, headings, rows = min(candidates, key=lambda candidate: candidate[0])
+    return headings, ((rows.line_num, row) for row in rows)
+
+
+def read_table(
+    path: Path, columns: Sequence[str], optional: Sequence[str] = ()
+) -> list[tuple[int, list[str]]]:
+    """Line numbers and the cells of `columns`, then of `optional`, which are empty if the table lacks them.
+
+    Lines above the header, empty rows and repeats of the header are skipped.
+    """
+    text = read_text(path, "Save it as 'CSV UTF-8'.")
+    wanted = [_heading(column) for column in (*columns, *optional)]
+    required = wanted[: len(columns)]
+    table = []
     try:
-        for delimiter in ",;\t|":
-            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            for row in reader:
-                headings = [_heading(value) for value in row]
-                if set(wanted) <= set(headings):
-                    layouts.append((reader.line_num, headings, [(reader.line_num, r) for r in reader]))
+        if (header := _find_header(text, required)) is None:
+            raise UctkError(f"{path} has no header row with the column(s) {', '.join(columns)}.")
+        headings, rows = header
+        if repeated := [column for column in wanted if headings.count(column) > 1]:
+            raise UctkError(f"{path} has more than one column for `{repeated[0]}`. Keep one.")
+        for line, row in rows:
+            by_heading = dict(zip(headings, row, strict=False))
+            cells = [tidy(by_heading.get(column, "")) for column in wanted]
+            if any(cells) and [_heading(value) for value in cells[: len(columns)]] != required:
+                table.append((line, cells))
     except csv.Error as error:
         raise UctkError(f"{path} is not a CSV table: {error}") from error
-    if not layouts:
-        raise UctkError(f"{path} has no header row with the column(s) {', '.join(columns)}.")
-    _, headings, rows = min(layouts, key=lambda layout: layout[0])
-    if repeated := [column for column in wanted if headings.count(column) > 1]:
-        raise UctkError(f"{path} has more than one column for `{repeated[0]}`. Keep one.")
-    places = [headings.index(column) for column in wanted]
-    table = [(line, [tidy(row[i]) if i < len(row) else "" for i in places]) for line, row in rows]
-    return [(line, row) for line, row in table if any(row) and list(map(_heading, row)) != wanted]
+    return table
 
 
-def read_by_path(path: Path, names: Iterable[str], column: str | None = None) -> dict[str, str]:
-    """A column's value for each listed input."""
-    finder = Finder(names)
+def read_by_path(
+    path: Path, names: Iterable[str], column: str | None = None, root: Path | None = None
+) -> dict[str, str]:
+    """A column's value for each listed input. `root` is the folder that the names start from."""
+    rows = read_table(path, ["path", column] if column else ["path"])
+    finder = Finder(names, root)
+    matches = finder.find_all(cells[0] for _, cells in rows)
     values: dict[str, str] = {}
     unknown = []
-    for line, (typed, *rest) in read_table(path, ["path", column] if column else ["path"]):
-        found = finder.find(typed)
-        if not found:
-            unknown.append(f"{typed!r} (line {line})")
+    for line, cells in rows:
+        typed = cells[0]
+        value = cells[1] if column else ""
+        if not matches[typed]:
+            unknown.append(f"{finder.explain(typed)} on line {line}")
             continue
-        if len(found) > 1:
-            raise UctkError(f"{path}, line {line}: {typed!r} could be {some(sorted(found))}.")
-        name, value = min(found), "".join(rest)
+        if len(matches[typed]) > 1:
+            raise UctkError(f"{path}, line {line}: {typed!r} could be {some(sorted(matches[typed]))}.")
         if column and not value:
             raise UctkError(f"{path}, line {line}: the `{column}` of {typed!r} is empty.")
+        (name,) = matches[typed]
         if values.setdefault(name, value) != value:
             raise UctkError(f"{path}, line {line}: {typed!r} is both {values[name]!r} and {value!r}.")
     if unknown:
-        raise UctkError(f"{path} lists files that are not among the inputs: {some(unknown)}.")
+        raise UctkError(
+            f"{path} lists files that are not among the inputs: {some(unknown)}. "
+            "Give each path from the folder of the inputs, or remove its row."
+        )
     return values

@@ -72,6 +72,7 @@ def discover_labelled(
     masks: PathLike | None,
     channels: int | None,
     classes: Sequence[str] = (),
+    training: bool = False,
 ) -> Listing:
     """`source` or `masks` may be annotations. With one class in `classes`, every shape is of it."""
     folder = Path(source).absolute()

@@ -156,7 +156,7 @@ def discover(
     if source.is_dir() and len(images) < len(names):
         left_out["masks"] = len(names) - len(images)
     if settings.files:
-        listed = read_by_path(Path(settings.files), images)
+        listed = read_by_path(Path(settings.files), images, root=root)
         left_out["not listed"] = len(images) - len(listed)
         images, stray = [name for name in images if name in listed], []
     if not images:

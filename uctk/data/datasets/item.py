@@ -20,6 +20,19 @@ class Item:
     """Why it cannot be used, where the search already knows."""
     shapes: str | None = field(default=None, repr=False)
     """The truth from an annotation format, as JSON: height, width and a list of shapes."""
+    legend: str | None = field(default=None, repr=False)
+    """What the values in its masks mean, as JSON. It is settled once for a whole data set."""
+    review: str | None = None
+    """`certified`, `accepted` or `corrected`, where its truth began as a model's output."""
+    more_slices: tuple[str, ...] = ()
+    """The other files of a DICOM series."""
+    data_files: tuple[str, ...] = ()
+    """Files that hold the voxels, where the input is only a header."""
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """All that its pixels are read from."""
+        return (self.name, *self.more_channels, *self.more_slices, *self.data_files)
 
     @property
     def labelled(self) -> bool:

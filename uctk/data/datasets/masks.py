@@ -16,6 +16,7 @@ from uctk.data.readers import image
 from uctk.data.readers.pixels import drop_alpha, to_uint8
 from uctk.data.readers.scan import Scan
 from uctk.data.readers.scans import format_of, reading, split_name
+from uctk.settings import InputSettings
 
 MAX_CLASSES = 254
 _MAX_LEVELS = 32
@@ -41,6 +42,12 @@ class LabelDecoder:
     colours: Array | None = None
     names: tuple[str, ...] = ()
     """The classes' names, for truth that is shapes."""
+
+    @staticmethod
+    def of(classes: Sequence[str], inputs: InputSettings) -> "LabelDecoder":
+        """With no `classes`, masks keep their own numbers."""
+        count = len(classes) or len(inputs.mask_values[1:]) or None
+        return LabelDecoder(count, parse_values(inputs.mask_values), tuple(classes))
 
     def from_shapes(self, stored: str) -> UInt8Array:
         from uctk.data.shapes import Shape, ellipse, paint

@@ -9,7 +9,7 @@ from hypothesis import settings
 import uctk  # first, so that telemetry is off before any runtime loads
 from tests.support import SHARED, TINY, random_smp, write_phantoms
 from uctk.inference.backends.gpu import find_gpu
-from uctk.settings import ExportSettings, TrainSettings
+from uctk.settings import ExportSettings, GroupSettings, TrainSettings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -105,7 +105,12 @@ def reduced(built, trained):
 @pytest.fixture(scope="session")
 def calibrated(built, model):
     def make(root):
-        uctk.calibrate_model(write_phantoms(root / "data", range(400, 520)), root / "model.onnx", model)
+        uctk.calibrate_model(
+            write_phantoms(root / "data", range(400, 520)),
+            root / "model.onnx",
+            model,
+            groups=GroupSettings(one_per_patient=True),
+        )
 
     return built("calibrated", make) / "model.onnx"
 

@@ -11,27 +11,27 @@ import pytest
 import uctk
 from tests.support import cli, outputs, save, small_phantom, table, write_phantoms, write_video
 from uctk.core import files
-from uctk.score.journal import open_journal
-from uctk.score.layout import Layout
+from uctk.score.output import open_output
 
 # Sends itself a signal just before its Nth rename, removal or change to the journal.
 VICTIM = """
 import itertools, os, sys
 import uctk
 from uctk.cli import main
-from uctk.score import journal
+import sqlite3
+from uctk.score import recorder
 moment, signal = int(sys.argv.pop(1)), int(sys.argv.pop(1))
 events = itertools.count()
 def tick(*_):
     if next(events) == moment:
         os.kill(os.getpid(), signal)
 sys.addaudithook(lambda event, _: event in ("os.rename", "os.remove") and tick())
-connect = journal.sqlite3.connect
+connect = sqlite3.connect
 def traced(*arguments, **options):
     database = connect(*arguments, **options)
     database.set_trace_callback(tick)
     return database
-journal.sqlite3.connect, journal._COMMIT_SECONDS = traced, 0.01
+sqlite3.connect, recorder._COMMIT_SECONDS = traced, 0.01
 try:
     main()
 finally:
@@ -141,8 +141,7 @@ def test_other_settings_never_mix(model, calibrated, phantoms, tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(model, phantoms, tmp_path):
-    Layout(tmp_path).claim(set())
-    with open_journal(Layout(tmp_path)):
+    with open_output(tmp_path):
         assert "Another run" in cli("score", phantoms, "--model", model, "-o", tmp_path, code=2)
     cli("score", phantoms, "--model", model, "-o", tmp_path)
     assert json.loads((tmp_path / "run.json").read_text())["inputs"] == 12

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import cv2
+import numpy as np
 import platformdirs
 
 from uctk.core.errors import UctkError
@@ -101,12 +102,16 @@ def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:
     write_bytes(path, encode_json(value), scratch)
 
 
-def write_image(path: Path, pixels: UInt8Array, scratch: Path | None = None) -> None:
-    """Write grey or RGB pixels as PNG or JPEG. cv2.imwrite fails on non-ASCII paths on Windows."""
+def encode_image(pixels: UInt8Array, suffix: str) -> bytes:
+    """Grey or RGB pixels as .png or .jpg."""
     if pixels.ndim == 3 and pixels.shape[2] == 3:
-        pixels = pixels[..., ::-1]
-    _, coded = cv2.imencode(path.suffix, pixels, _CODING[path.suffix])
-    write_bytes(path, coded.data, scratch)
+        pixels = np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
+    return cv2.imencode(suffix, pixels, _CODING[suffix])[1].tobytes()
+
+
+def write_image(path: Path, pixels: UInt8Array) -> None:
+    """cv2.imwrite fails on non-ASCII paths on Windows."""
+    write_bytes(path, encode_image(pixels, path.suffix))
 
 
 def check_output(path: Path, suffix: str, inputs: list[Path]) -> None:

@@ -143,6 +143,10 @@ class OwnedFolder:
             )
         return [os.fsdecode(name) for (name,) in records]
 
+    def sources(self) -> list[str]:
+        records = self._db.execute("SELECT DISTINCT source FROM files WHERE source != x''")
+        return [os.fsdecode(source) for (source,) in records]
+
     def _record(self, name: str, staged: StagedFile, source: str) -> None:
         values = os.fsencode(name), staged.digest, staged.size, staged.modified, os.fsencode(source)
         self._db.execute("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", values)
@@ -205,7 +209,7 @@ class OwnedFolder:
         return name
 
     @contextmanager
-    def writing(self, name: str, durable: bool = False) -> Iterator[Path]:
+    def writing(self, name: str, source: str = "", durable: bool = False) -> Iterator[Path]:
         """Yield a temporary path that becomes `name` if the block succeeds. A user's file stays."""
         partial = scratch_path(self.root, name)
         try:
@@ -213,7 +217,7 @@ class OwnedFolder:
             if durable:
                 with partial.open("rb+") as file:
                     os.fsync(file.fileno())
-            (outcome,) = self.place([(stage_file(name, partial), "")])
+            (outcome,) = self.place([(stage_file(name, partial), source)])
         finally:
             partial.unlink(missing_ok=True)
         if isinstance(outcome, OSError):
@@ -222,8 +226,8 @@ class OwnedFolder:
             beside = f" uctk's own is {outcome}." if outcome else ""
             log.warning("%s is kept: it was changed, or not written by uctk.%s", self.root / name, beside)
 
-    def write_bytes(self, name: str, data: bytes) -> None:
-        with self.writing(name) as partial:
+    def write_bytes(self, name: str, data: bytes, source: str = "") -> None:
+        with self.writing(name, source) as partial:
             partial.write_bytes(data)
 
     def remove(self, name: str) -> bool:

@@ -24,6 +24,6 @@ def new_figure(columns: int = 1, height: float = 4) -> tuple[Figure, Any]:
     return figure, axes
 
 
-def save_figure(figure: Figure, path: Path, scratch: Path | None = None) -> None:
-    with atomic(path, scratch) as partial:
+def save_figure(figure: Figure, path: Path) -> None:
+    with atomic(path) as partial:
         figure.savefig(partial, dpi=110, format="png")

@@ -1,5 +1,6 @@
 """What a model gives: its outputs, and the scores, rows and segments made from them."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -28,7 +29,7 @@ class Scores:
     soft_dice: float | None = None
     pairwise_dice: float | None = None
     area_fraction: float | None = None
-    """The share of the model's grid that has this class."""
+    """The share of the model's input that has this class."""
     main_part: float | None = None
     """The share of the mask that lies in each frame's largest connected part."""
     off_centre: float | None = None
@@ -61,6 +62,26 @@ class Row(Scores):
     recall: float | None = None
     hd95_px: float | None = None
     hd95_mm: float | None = None
+    mask_hash: str | None = None
+    """Of this class's pixels."""
+    image_hash: str | None = None
+    """Of the input's bytes."""
+    slices: int | None = None
+    preview_slice: int | None = None
+    rule_status: Status | None = None
+    """What the rule says, where a person's decision or an audit may have changed `status`."""
+
+    @property
+    def key(self) -> str:
+        """Names this very mask of this very image."""
+        return json.dumps([self.path, self.frame, self.class_name, self.mask_hash, self.image_hash])
+
+    @property
+    def doubt(self) -> float:
+        """What ranks the rows of one status, highest first."""
+        if self.predicted_dice is not None:
+            return 1 - self.predicted_dice
+        return self.segment_entropy or 0
 
 
 @dataclass(frozen=True)
@@ -82,14 +103,14 @@ class Segment:
 
 @dataclass
 class ModelOutputs:
-    """The graph's outputs for one frame, on the model's grid."""
+    """The graph's outputs for one frame, at the model's input size."""
 
     probabilities: Array
     """(K, h, w), background first: the mean over passes."""
     entropy: Array
     """(h, w): the entropy of that mean."""
     mutual_information: Array
-    """A scalar: the mean over the grid."""
+    """A scalar: the mean over the input."""
     overlap: Array
     """(K - 1, P, P): pixels that two passes both give to a class."""
     features: Array | None = field(default=None, repr=False)

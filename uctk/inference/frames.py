@@ -12,7 +12,8 @@ from uctk.data.datasets.item import Item
 from uctk.data.datasets.masks import GroundTruth, LabelDecoder
 from uctk.data.readers.scan import Frame, Scan
 from uctk.data.readers.scans import open_scan
-from uctk.inference.model import Model, Prediction
+from uctk.inference.model import Model
+from uctk.inference.prediction import Prediction
 
 T = TypeVar("T")
 
@@ -36,21 +37,6 @@ class Step(Generic[T]):
     index: int | None
     """None where the file as a whole failed."""
     outcome: T | InputError
-    last: bool
-    """Whether this is its input's last step."""
-
-
-def _jobs(
-    item: Item, stride: int, decoder: LabelDecoder | None
-) -> Iterator[tuple[Scan | None, GroundTruth | None, Frame | InputError]]:
-    scan = None
-    try:
-        scan = open_scan(item)
-        truth = GroundTruth(item, scan, decoder) if decoder else None
-        for frame in scan.frames(stride):
-            yield scan, truth, frame
-    except InputError as error:
-        yield scan, None, error
 
 
 def run_frames(
@@ -63,35 +49,35 @@ def run_frames(
 ) -> Iterator[Step[T]]:
     """Decode, infer and `use` each frame on worker threads. Steps come in order, at least one an input."""
 
-    def work(
-        item: Item, scan: Scan | None, truth: GroundTruth | None, frame: Frame | InputError, last: bool
-    ) -> Step[T]:
-        if isinstance(frame, InputError):
-            return Step(item, scan, None, frame, last)
-        assert scan is not None
+    def work(item: Item, scan: Scan, truth: GroundTruth | None, frame: Frame) -> Step[T]:
         try:
             with timer("decode"):
-                pixels, transform = frame.load(), model.transform(scan.geometry)
+                pixels = frame.load()
+                transform = model.transform(scan.geometry)
                 model_input = transform.resize_image(pixels, model.spec.channels)
                 labels = truth.labels(frame.index) if truth else None
-            outcome: T | InputError = use(
-                PredictedFrame(item, scan, frame.index, pixels, model.infer(model_input, transform), labels)
-            )
+            prediction = model.infer(model_input, transform)
+            outcome = use(PredictedFrame(item, scan, frame.index, pixels, prediction, labels))
         except InputError as error:
-            outcome = error
-        return Step(item, scan, frame.index, outcome, last)
+            return Step(item, scan, frame.index, error)
+        return Step(item, scan, frame.index, outcome)
 
-    def tasks() -> Iterator[Callable[[], Step[T]]]:
-        for item in items:
-            jobs = _jobs(item, stride, decoder)  # It runs one ahead, to know which is the last.
+    def tasks_of(item: Item) -> Iterator[Callable[[], Step[T]]]:
+        scan = None
+        try:
             with timer("open"):
-                job = next(jobs, (None, None, InputError("the file has no frames")))
-            while True:
+                scan = open_scan(item)
+                truth = GroundTruth(item, scan, decoder) if decoder else None
+                frames = scan.frames(stride)
+                frame = next(frames, None)
+            if frame is None:
+                raise InputError("the file has no frames")
+            while frame is not None:
+                yield partial(work, item, scan, truth, frame)
                 with timer("open"):
-                    following = next(jobs, None)
-                yield partial(work, item, *job, following is None)
-                if following is None:
-                    break
-                job = following
+                    frame = next(frames, None)
+        except InputError as error:
+            yield partial(Step, item, scan, None, error)
 
-    return ordered_map(lambda task: task(), tasks(), model.workers)
+    tasks = (task for item in items for task in tasks_of(item))
+    return ordered_map(lambda task: task(), tasks, model.workers)

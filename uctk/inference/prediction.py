@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from uctk.core.records import Array, ModelOutputs, Scores, Segment, Status, UInt8Array
-from uctk.core.uncertainty import UncertaintySums, entropy, temper
+from uctk.core.uncertainty import UncertaintySums, argmax, binary_entropy, entropy, temper
 from uctk.data.preprocess import ResizeTransform
 from uctk.inference.quality import Assessor
-from uctk.inference.segments import segments_2d
+from uctk.inference.segments import EntropySamples, segments_2d
 
 
 @dataclass
@@ -65,20 +65,40 @@ class Prediction:
         return UncertaintySums.of(self.outputs)
 
     @cached_property
+    def measures(self) -> list[Scores]:
+        """One for each foreground class, before the rule has given it a status."""
+        return self.assessor.scores(self.sums, [self.assessor.ood_score(self.outputs)])
+
+    @cached_property
     def scores(self) -> list[Scores]:
         """One for each foreground class, with its status."""
-        scores = self.assessor.scores(self.sums, [self.assessor.ood_score(self.outputs)])
-        return [self.assessor.rule.apply(class_scores) for class_scores in scores]
+        return [self.assessor.rule.apply(class_scores) for class_scores in self.measures]
+
+    @cached_property
+    def class_masks(self) -> list[Array]:
+        """(H, W) booleans for each foreground class."""
+        if len(self.assessor.classes) == 1:
+            return [self.mask.view(bool)]
+        return [self.mask == label for label in range(1, len(self.assessor.classes) + 1)]
+
+    @cached_property
+    def entropy_samples(self) -> list[EntropySamples]:
+        """For each foreground class."""
+        labels = argmax(self.outputs.probabilities)
+        left, top, right, bottom = self.transform.box
+        step = np.array([[bottom - top], [right - left]]) / np.array(labels.shape)[:, None]
+        samples = []
+        for label, p in enumerate(self.outputs.probabilities[1:], start=1):
+            inside = np.flatnonzero(labels == label)
+            centres = (np.array(np.divmod(inside, labels.shape[1])) + 0.5) * step + [[top], [left]]
+            samples.append(EntropySamples(centres.astype(np.intp), binary_entropy(p.ravel()[inside])))
+        return samples
 
     @cached_property
     def segments(self) -> list[Segment]:
-        return segments_2d(
-            self.mask,
-            self.entropy_levels,
-            self.nats_per_level,
-            self.assessor.classes,
-            self.transform.geometry.spacing,
-        )
+        spacing = self.transform.geometry.spacing
+        by_class = zip(self.assessor.classes, self.class_masks, self.entropy_samples, strict=True)
+        return [segment for each in by_class for segment in segments_2d(*each, spacing)]
 
     @property
     def worst(self) -> Scores:

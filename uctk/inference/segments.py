@@ -1,48 +1,73 @@
 """The connected components of a mask. Pixels that touch at a corner are connected."""
 
 import math
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
-from uctk.core.records import Segment, UInt8Array
+from uctk.core.records import Array, Segment
+
+
+class EntropySamples(NamedTuple):
+    """The pixels of the model's input that have a class. Their mean is the class's segment entropy."""
+
+    positions: Array
+    """(axes, n): where each lies in the mask."""
+    entropies: Array
+
+
+def _mean_entropies(parts: Array, count: int, samples: EntropySamples) -> list[float]:
+    """For each of `count` parts, which `parts` numbers from 1."""
+    overall = float(samples.entropies.mean()) if len(samples.entropies) else math.log(2)
+    if count == 1:
+        return [overall]
+    positions = np.clip(samples.positions, 0, np.array(parts.shape)[:, None] - 1)
+    part_of_sample = parts[tuple(positions)]
+    sizes = np.bincount(part_of_sample, minlength=count + 1)[1:]
+    sums = np.bincount(part_of_sample, samples.entropies, count + 1)[1:]
+    return list(np.where(sizes > 0, sums / sizes.clip(1), overall).tolist())
 
 
 def segments_2d(
-    mask: UInt8Array,
-    levels: UInt8Array,
-    nats: float,
-    classes: Sequence[str],
-    spacing: tuple[float, float] | None,
+    class_name: str, mask: Array, samples: EntropySamples, spacing: tuple[float, float] | None
 ) -> list[Segment]:
-    """`levels` is the entropy map, in steps of `nats`."""
-    left, top, width, height = cv2.boundingRect(mask)
-    box, found = np.s_[top : top + height, left : left + width], []
-    for label, name in enumerate(classes if width else (), start=1):
-        inside = mask[box] == label
-        _, parts, stats, _ = cv2.connectedComponentsWithStats(inside.view(np.uint8))
-        sums = np.bincount(parts[inside], levels[box][inside])
-        for (x, y, w, h, area), total in zip(stats[1:].tolist(), sums[1:].tolist(), strict=True):
-            area_mm2 = area * math.prod(spacing) if spacing else None
-            found.append(Segment(name, left + x, top + y, w, h, area, total * nats / area, area_mm2))
-    return found
+    """`mask` is one class's, as booleans."""
+    left, top, width, height = cv2.boundingRect(mask.view(np.uint8))
+    if not width:
+        return []
+    inside = mask[top : top + height, left : left + width].view(np.uint8)
+    count, parts, boxes, _ = cv2.connectedComponentsWithStats(inside)
+    in_box = samples._replace(positions=samples.positions - [[top], [left]])
+    entropies = _mean_entropies(parts, count - 1, in_box)
+    segments = []
+    for (x, y, *sides, area), entropy in zip(boxes[1:].tolist(), entropies, strict=True):
+        area_mm2 = area * math.prod(spacing) if spacing else None
+        segments.append(Segment(class_name, left + x, top + y, sides[0], sides[1], area, entropy, area_mm2))
+    return segments
 
 
-def segments_3d(
-    mask: UInt8Array, levels: UInt8Array, nats: float, classes: Sequence[str], voxel_mm3: float
-) -> list[Segment]:
-    """The arrays' axes are x, y and z."""
-    from scipy import ndimage
+def segments_3d(class_name: str, mask: Array, samples: EntropySamples, grid: Any) -> list[Segment]:
+    """`mask` is one class's slices. The boxes are in the file's own voxel order."""
+    from scipy import ndimage  # slow to import
 
-    found = []
-    for label, name in enumerate(classes, start=1):
-        inside = mask == label
-        parts, _ = ndimage.label(inside, np.ones((3, 3, 3)))
-        areas, sums = np.bincount(parts[inside]).tolist(), np.bincount(parts[inside], levels[inside]).tolist()
-        for box, area, total in zip(ndimage.find_objects(parts), areas[1:], sums[1:], strict=True):
-            (x, w), (y, h), (z, depth) = ((axis.start, axis.stop - axis.start) for axis in box)
-            found.append(
-                Segment(name, x, y, w, h, area, total * nats / area, None, z, depth, area * voxel_mm3)
+    parts, count = ndimage.label(mask, np.ones((3, 3, 3)))
+    areas = np.bincount(parts[mask])[1:].tolist()
+    boxes = ndimage.find_objects(grid.as_stored(parts))
+    segments = []
+    for (x, y, z), area, entropy in zip(boxes, areas, _mean_entropies(parts, count, samples), strict=True):
+        segments.append(
+            Segment(
+                class_name,
+                x=x.start,
+                y=y.start,
+                z=z.start,
+                width=x.stop - x.start,
+                height=y.stop - y.start,
+                depth=z.stop - z.start,
+                area_px=area,
+                mean_entropy=entropy,
+                volume_mm3=area * grid.voxel_mm3,
             )
-    return found
+        )
+    return segments

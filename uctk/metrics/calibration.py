@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from uctk.core.records import Array, UInt8Array
+from uctk.core.records import IGNORE, Array, UInt8Array
 from uctk.core.uncertainty import argmax, log
 
 BINS = 15
@@ -24,18 +24,24 @@ class Reliability:
     """Summed negative log-likelihood and squared error."""
 
     def update(self, probabilities: Array, truth: UInt8Array) -> None:
-        """`probabilities` is (K, H, W) and `truth` is (H, W)."""
+        """`probabilities` is (K, H, W) and `truth` is (H, W). Ignored pixels are left out."""
         rows = max(_CHUNK // truth.shape[1], 1)
         for start in range(0, len(truth), rows):
             labels = truth[start : start + rows].ravel()
             p = probabilities[:, start : start + rows].reshape(len(probabilities), -1)
-            top, likelihood = p.max(0), p[0].copy()
+            if labels.max() == IGNORE:
+                p = p[:, labels != IGNORE]
+                labels = labels[labels != IGNORE]
+            top = p.max(0)
+            likelihood = p[0].copy()
             for label in range(1, len(p)):
                 np.copyto(likelihood, p[label], where=labels == label)
             # Most pixels are in the last bin, which a confidence of exactly 1 belongs to.
-            unsure, wrong = top * BINS < BINS - 1, argmax(p) != labels
+            unsure = top * BINS < BINS - 1
+            wrong = argmax(p) != labels
             bins = (top[unsure] * BINS).astype(np.intp)
-            pixels, confidence = np.bincount(bins, minlength=BINS), np.bincount(bins, top[unsure], BINS)
+            pixels = np.bincount(bins, minlength=BINS)
+            confidence = np.bincount(bins, top[unsure], BINS)
             errors = np.bincount(bins[wrong[unsure]], minlength=BINS)
             self.pixels[:-1] += pixels[:-1]
             self.pixels[-1] += top.size - pixels.sum()

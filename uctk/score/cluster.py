@@ -6,10 +6,12 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from uctk.core.errors import UctkError, first_line, require
+from uctk.core.ownership import scratch_folder
 from uctk.data.datasets.item import Item
 from uctk.inference.model import Model
-from uctk.score.job import Job, RunStats, score_here
+from uctk.score.job import Job
 from uctk.score.journal import Result
+from uctk.score.scorer import RunStats, score_items
 
 _MOST_PER_TASK = 64
 
@@ -24,13 +26,14 @@ class Worker:
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
         outcomes: list[object] = []
         for packed in batch["items"]:
-            items, stats = pickle.loads(packed), RunStats()
+            items = pickle.loads(packed)
+            stats = RunStats()
             try:
-                if not (items[0].root.is_dir() and self._job.layout.scratch.is_dir()):
+                if not (items[0].root.is_dir() and scratch_folder(self._job.output).is_dir()):
                     raise UctkError(
                         "A Ray worker cannot see INPUT or OUT. Every node needs them at the same paths."
                     )
-                results = list(score_here(self._job, self._model, items, stats))
+                results = list(score_items(self._job, self._model, items, stats))
                 outcomes.append((results, stats.runtimes[0], dict(stats.timer.seconds)))
             except (UctkError, OSError) as error:
                 outcomes.append(error)
@@ -64,7 +67,7 @@ def score_on_ray(
         context = data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
-        # Ray restarts an actor that dies and runs its task again. Writing a result twice is harmless.
+        # Ray restarts an actor that dies and runs its task again. Staging a result twice is harmless.
         scored = data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
             Worker,
             fn_constructor_args=([ray.put(job)], None if gpus else 1),
@@ -78,7 +81,9 @@ def score_on_ray(
                 if isinstance(outcome, Exception):
                     raise outcome
                 results, runtime, seconds = outcome
-                stats.include(runtime, seconds)
+                stats.add_runtime(runtime)
+                for stage, spent in seconds.items():
+                    stats.timer.add(stage, spent)
                 yield from results
     finally:
         if joined:

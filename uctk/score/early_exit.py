@@ -1,4 +1,4 @@
-"""Whether a run takes the short cut of `--adaptive`, tried on its own inputs if the model has no record."""
+"""Whether a run exits early under `--adaptive`, calibrated on its own inputs if the model has no record."""
 
 import contextlib
 from collections.abc import Sequence
@@ -6,29 +6,30 @@ from collections.abc import Sequence
 import msgspec
 
 from uctk.core.errors import UctkError
-from uctk.core.files import STATE_FOLDER, write_bytes
 from uctk.core.spec import EarlyExit
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.sample import sample_frames
 from uctk.data.readers.scans import format_of
 from uctk.inference.early_exit import CALIBRATION_FRAMES, decide, measure_early_exit
 from uctk.score.job import Job
+from uctk.score.journal import Journal
 
 
-def choose_early_exit(job: Job, items: Sequence[Item]) -> EarlyExit | None:
+def choose_early_exit(job: Job, items: Sequence[Item], journal: Journal) -> EarlyExit | None:
     spec = job.file.spec
 
     def calibrate() -> EarlyExit | None:
         """A resumed run keeps the first verdict, though its inputs may have changed."""
-        path, key = job.layout.root / STATE_FOLDER / "pilot.json", f"{job.file.hash} {job.runtime.passes}"
-        with contextlib.suppress(FileNotFoundError, KeyError):
-            return msgspec.json.decode(path.read_bytes(), type=dict[str, EarlyExit | None])[key]
-        found = None
+        key = f"{job.file.hash} {job.runtime.passes}"
+        verdicts = journal.note("early exit") or {}
+        if key in verdicts:
+            return msgspec.convert(verdicts[key], EarlyExit | None)
+        early_exit = None
         with contextlib.suppress(UctkError):  # The run reports unreadable inputs, each in its row.
             model_inputs = sample_frames(items, CALIBRATION_FRAMES, spec.channels, spec.size, spec.spacing)
-            found = measure_early_exit(job.file, job.runtime.passes or spec.passes, model_inputs)
-        write_bytes(path, msgspec.json.encode({key: found}))
-        return found
+            early_exit = measure_early_exit(job.file, job.runtime.passes or spec.passes, model_inputs)
+        journal.set_note("early exit", {key: msgspec.to_builtins(early_exit)})
+        return early_exit
 
     obstacle = ""
     if job.review.review_share is not None:

@@ -1,4 +1,4 @@
-"""metrics.json, from the rows and pixel counts of a labelled run."""
+"""metrics.json and the figures, from the rows and pixel counts of a labelled run."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,9 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from uctk.core.calibration import Calibration
+from uctk.core.files import encode_json
+from uctk.core.plotting import save_figure
 from uctk.core.records import Array, Row
 from uctk.metrics import ranking
 from uctk.metrics.calibration import BINS, BOX_MARGIN, Reliability
+from uctk.score.figures import evaluation_figures
+from uctk.score.layout import SUMMARIES
+from uctk.score.output import Output
+from uctk.settings import CalibrateSettings
 
 FORMAT_VERSION = 1
 _MEANS = ("dice", "iou", "precision", "recall", "hd95_px", "hd95_mm")
@@ -33,12 +40,12 @@ class Table:
         self.columns = columns
 
     @staticmethod
-    def of(rows: Iterable[Row], patients: Mapping[str, str]) -> "Table":
+    def of(rows: Iterable[Row], groups: Mapping[str, int]) -> "Table":
         lists = defaultdict(list)
         for row in rows:
             if row.dice is not None:
                 labels = {
-                    "case": patients.get(row.path, row.path),
+                    "case": groups[row.path],
                     "folder": _folder(row.path),
                     "class": row.class_name,
                     "status": row.status,
@@ -51,14 +58,14 @@ class Table:
     def __getitem__(self, name: str) -> Array:
         return self.columns[name]
 
-    def where(self, keep: Array) -> "Table":
-        return Table({name: values[keep] for name, values in self.columns.items()})
+    def where(self, chosen: Array) -> "Table":
+        return Table({name: values[chosen] for name, values in self.columns.items()})
 
     def split(self, name: str) -> dict[str, "Table"]:
         rows = defaultdict(list)
         for index, value in enumerate(self[name]):
             rows[value].append(index)
-        return {value: self.where(np.array(own)) for value, own in rows.items()}
+        return {value: self.where(np.array(indices)) for value, indices in rows.items()}
 
     @property
     def with_masks(self) -> "Table":
@@ -93,7 +100,9 @@ def _pixels(counts: Mapping[str, Reliability]) -> dict[str, float | None]:
 
 def _flags(table: Table, min_dice: float) -> dict[str, Any]:
     masks = table.with_masks
-    dice, entropy, logit = masks["dice"], masks["segment_entropy"], ranking.logit(masks["dice"])
+    dice = masks["dice"]
+    entropy = masks["segment_entropy"]
+    logit = ranking.logit(dice)
 
     def ranks(confidence: Array) -> dict[str, Any]:
         interval = ranking.bootstrap(lambda i: ranking.excess_aurc(confidence[i], dice[i]), masks["case"])
@@ -144,17 +153,17 @@ def _pixel_intervals(cases: Sequence[Reliability], suffix: str) -> dict[str, Any
 def summarise(
     table: Table,
     counts: Iterable[tuple[str, dict[str, Reliability]]],
-    patients: Mapping[str, str],
+    groups: Mapping[str, int],
     min_dice: float,
 ) -> tuple[dict[str, Any], dict[str, Reliability]]:
     """The metrics, and the pooled counts behind ECE."""
     pooled: dict[str, Reliability] = defaultdict(Reliability)
-    by_case: dict[str, dict[str, Reliability]] = defaultdict(lambda: defaultdict(Reliability))
+    by_case: dict[str, dict[int, Reliability]] = defaultdict(lambda: defaultdict(Reliability))
     by_folder: dict[str, dict[str, Reliability]] = defaultdict(lambda: defaultdict(Reliability))
-    for path, own in counts:
-        for key, value in own.items():
+    for path, frame_counts in counts:
+        for key, value in frame_counts.items():
             pooled[key] += value
-            by_case[key][patients.get(path, path)] += value
+            by_case[key][groups[path]] += value
             by_folder[_folder(path)][key] += value
     intervals = {name: ranking.bootstrap(partial(_mean_of, table[name]), table["case"]) for name in _MEANS}
     for key, suffix in (("image", ""), ("box", "_box")):
@@ -173,3 +182,18 @@ def summarise(
         },
     }
     return metrics, pooled
+
+
+def write_evaluation(
+    output: Output, groups: Mapping[str, int], calibration: Calibration | None
+) -> dict[str, Any]:
+    """Gives the metrics. Their intervals are bootstrapped by `groups`, which has a number for each input."""
+    table = Table.of(output.journal.rows(), groups)
+    min_dice = (calibration or CalibrateSettings()).min_dice
+    metrics, pooled = summarise(table, output.journal.counts(), groups, min_dice)
+    output.files.write_bytes("metrics.json", encode_json(metrics), SUMMARIES)
+    masks = table.with_masks
+    for name, figure in evaluation_figures(pooled, masks["dice"], masks.confidences).items():
+        with output.files.writing(f"figures/{name}.png", SUMMARIES) as partial_file:
+            save_figure(figure, partial_file)
+    return metrics

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.figure import Figure
 
-from uctk.core.plotting import COLOURS, line_styles, new_figure, save_figure
+from uctk.core.plotting import COLOURS, line_styles, new_figure
 from uctk.core.records import Array
 from uctk.metrics import ranking
 from uctk.metrics.calibration import BINS, Reliability
-from uctk.score.layout import Layout
 
 
 def _reliability(counts: Mapping[str, Reliability]) -> Figure:
@@ -34,7 +33,7 @@ def _reliability(counts: Mapping[str, Reliability]) -> Figure:
 
 
 def _risk_coverage(dice: Array, confidences: Mapping[str, Array]) -> Figure:
-    figure, axes = new_figure()
+    figure, axes = new_figure(height=4.8)
     coverage = np.arange(1, len(dice) + 1) / len(dice)
     for (name, confidence), style in zip(confidences.items(), line_styles(), strict=False):
         risks = ranking.risk_coverage(confidence, dice)
@@ -48,7 +47,9 @@ def _risk_coverage(dice: Array, confidences: Mapping[str, Array]) -> Figure:
     )
     axes.axhline(1 - dice.mean(), linestyle=":", color="grey", label=f"random {1 - dice.mean():.3f}")
     axes.set(title="Risk and coverage", xlabel="share of masks accepted", ylabel="mean of 1 - Dice")
-    axes.legend(title="AURC", fontsize="small", framealpha=0.8, edgecolor="none")
+    figure.legend(
+        loc="outside lower center", ncols=3, title="Area under each curve", fontsize="small", frameon=False
+    )
     return figure
 
 
@@ -64,11 +65,10 @@ def _entropy_dice(dice: Array, entropy: Array) -> Figure:
 
 
 def evaluation_figures(
-    layout: Layout, counts: Mapping[str, Reliability], dice: Array, confidences: Mapping[str, Array]
-) -> None:
+    counts: Mapping[str, Reliability], dice: Array, confidences: Mapping[str, Array]
+) -> dict[str, Figure]:
     figures = {"reliability": _reliability(counts)}
     if len(dice):
         figures["risk-coverage"] = _risk_coverage(dice, confidences)
         figures["entropy-dice"] = _entropy_dice(dice, -confidences["segment_entropy"])
-    for name, figure in figures.items():
-        save_figure(figure, layout.root / "figures" / f"{name}.png", layout.scratch)
+    return figures

@@ -8,9 +8,9 @@ from uctk.core.model_file import ModelFile
 from uctk.core.parallel import Progress, silent
 from uctk.data.datasets.discover import discover, warn_of_unpaired
 from uctk.score.cluster import score_on_ray
-from uctk.score.job import Job, score_here
-from uctk.score.layout import Layout
+from uctk.score.job import Job
 from uctk.score.run import Summary, run_job
+from uctk.score.scorer import score_items
 from uctk.settings import GroupSettings, InputSettings, OutputSettings, ReviewSettings, RuntimeSettings
 
 
@@ -38,8 +38,8 @@ def score_folder(
         warn_of_unpaired(listing.items)
     else:
         listing = discover(source, inputs, masks, channels=file.spec.channels)
-    job = Job(file, Layout(Path(output).absolute()), evaluate, runtime, inputs, outputs, review, groups)
-    return run_job(job, listing, progress, partial(score_on_ray, ray) if ray else score_here)
+    job = Job(file, Path(output).absolute(), evaluate, runtime, inputs, outputs, review, groups)
+    return run_job(job, listing, progress, partial(score_on_ray, ray) if ray else score_items)
 
 
 evaluate_folder = partial(score_folder, evaluate=True)

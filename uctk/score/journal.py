@@ -3,28 +3,49 @@
 import json
 import os
 import sqlite3
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from uctk.core.errors import UctkError
-from uctk.core.files import STATE_FOLDER
-from uctk.core.records import Row, Segment
+from uctk.core.ownership import StagedFile
+from uctk.core.records import STATUSES, Array, Row, Segment, Status
 from uctk.metrics.calibration import Reliability
-from uctk.score.layout import Layout
 
-FORMAT_VERSION = 1
-_COMMIT_SECONDS = 1.0
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, value TEXT);
-CREATE TABLE IF NOT EXISTS inputs (name BLOB PRIMARY KEY, stamp TEXT, state TEXT, mask BLOB) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS rows (name BLOB, class TEXT, entropy REAL, row TEXT, segments TEXT, counts TEXT);
-CREATE INDEX IF NOT EXISTS rows_of_input ON rows (name);
-CREATE TEMP TABLE hidden (name BLOB PRIMARY KEY);
-CREATE TEMP VIEW shown AS SELECT rowid AS position, * FROM rows WHERE name NOT IN hidden;
+FORMAT_VERSION = 2
+SCHEMA = (
+    "CREATE TABLE notes (key TEXT PRIMARY KEY, value TEXT)",
+    """CREATE TABLE inputs (
+        name BLOB PRIMARY KEY, state TEXT, stamp TEXT, touched TEXT, image_hash TEXT, label_hash TEXT,
+        item TEXT, hidden INTEGER DEFAULT 0
+    ) WITHOUT ROWID""",
+    "CREATE TABLE rows (name BLOB, class TEXT, entropy REAL, row TEXT, segments TEXT, counts TEXT)",
+    "CREATE INDEX rows_of_input ON rows (name)",
+    "CREATE TABLE statuses (position INTEGER PRIMARY KEY, key TEXT, status TEXT, reason TEXT, doubt REAL)",
+    "CREATE TABLE overrides (key TEXT PRIMARY KEY, status TEXT, reason TEXT) WITHOUT ROWID",
+)
+_SHOWN = "rows JOIN inputs USING (name) WHERE NOT hidden"
+# An override under the empty key is for each `ok` row that has none of its direct.
+_DECIDED = """
+SELECT row, image_hash, coalesce(direct.status, other.status, ruled.status) AS final,
+    coalesce(direct.reason, other.reason, ruled.reason), ruled.status
+FROM rows JOIN inputs USING (name) JOIN statuses AS ruled ON position = rows.rowid
+LEFT JOIN overrides AS direct ON direct.key = ruled.key
+LEFT JOIN overrides AS other ON other.key = '' AND ruled.status = 'ok'
 """
+_STATUS_ORDER = " ".join(f"WHEN '{status}' THEN {place}" for place, status in enumerate(STATUSES))
+
+InputState = Literal["pending", "scored", "failed", "no image"]
+
+
+class Fingerprint(NamedTuple):
+    """What tells whether an input has changed."""
+
+    stamp: str
+    """Its files' sizes and times of modification."""
+    touched: str
+    """Their times of any change, which a change of permissions moves too."""
+    image_hash: str = ""
+    label_hash: str = ""
 
 
 @dataclass
@@ -35,138 +56,161 @@ class Result:
     rows: list[Row]
     segments: list[Segment] = field(default_factory=list)
     counts: dict[str, Reliability] = field(default_factory=dict)
-    last: bool = True
-    """Whether this completes its input."""
-
-
-def _row(text: str) -> Row:
-    stored = {"name": "class_name", "coverage": "area_fraction"}
-    return Row(**{stored.get(key, key): value for key, value in json.loads(text).items()})
+    files: list[StagedFile] = field(default_factory=list)
+    signature: Array | None = None
+    """Finds a labelled input's near-duplicates. It is a tiny picture, so it is never stored."""
+    fingerprint: Fingerprint | None = None
+    """Only an input's last result has one."""
 
 
 class Journal:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._db = database
-        self._committed = time.monotonic()
         self._failed: set[str] = set()
 
+    def commit(self) -> None:
+        self._db.commit()
+
     def note(self, key: str) -> Any:
-        found = self._db.execute("SELECT value FROM notes WHERE key = ?", (key,)).fetchone()
-        return json.loads(found[0]) if found else None
+        record = self._db.execute("SELECT value FROM notes WHERE key = ?", (key,)).fetchone()
+        return json.loads(record[0]) if record else None
 
     def set_note(self, key: str, value: Any) -> None:
         self._db.execute("REPLACE INTO notes VALUES (?, ?)", (key, json.dumps(value)))
 
-    def commit(self) -> None:
-        self._db.commit()
-        self._committed = time.monotonic()
-
     def clear(self) -> None:
-        for table in ("notes", "inputs", "rows"):
+        """Overrides stay. Each holds only for the very mask and image that it was made for."""
+        for table in ("inputs", "rows", "statuses"):
             self._db.execute(f"DELETE FROM {table}")
+        self._db.execute("DELETE FROM notes WHERE key NOT IN ('overrides', 'early exit')")
+
+    # Inputs
 
     def names(self) -> Iterator[str]:
         return (os.fsdecode(name) for (name,) in self._db.execute("SELECT name FROM inputs"))
 
-    def lookup(self, name: str) -> tuple[str, str, str] | None:
-        """An input's stamp, its state (pending, scored, failed or no image) and its last mask."""
-        found = self._db.execute(
-            "SELECT stamp, state, mask FROM inputs WHERE name = ?", (os.fsencode(name),)
-        ).fetchone()
-        return (found[0], found[1], os.fsdecode(found[2])) if found else None
+    def lookup(self, name: str) -> tuple[InputState, Fingerprint] | None:
+        query = "SELECT state, stamp, touched, image_hash, label_hash FROM inputs WHERE name = ?"
+        record = self._db.execute(query, (os.fsencode(name),)).fetchone()
+        return (record[0], Fingerprint(*record[1:])) if record else None
 
-    def count(self, state: str) -> int:
-        query = "SELECT count(*) FROM inputs WHERE state = ? AND name NOT IN hidden"
+    def inputs(self) -> dict[str, tuple[Fingerprint, str | None]]:
+        """Each one's fingerprint, and its item as JSON where it is more than a name."""
+        records = self._db.execute("SELECT name, item, stamp, touched, image_hash, label_hash FROM inputs")
+        return {os.fsdecode(name): (Fingerprint(*marks), item) for name, item, *marks in records}
+
+    def count(self, state: InputState) -> int:
+        query = "SELECT count(*) FROM inputs WHERE state = ? AND NOT hidden"
         return int(self._db.execute(query, (state,)).fetchone()[0])
 
-    def hide(self, name: str) -> None:
-        """Leave an input out of what this run reads, and keep its record."""
-        self._db.execute("INSERT INTO hidden VALUES (?)", (os.fsencode(name),))
+    def hide_only(self, names: Iterable[str]) -> None:
+        """Leave these inputs out of the tables, and keep their records."""
+        self._db.execute("UPDATE inputs SET hidden = 0 WHERE hidden")
+        encoded = ((os.fsencode(name),) for name in names)
+        self._db.executemany("UPDATE inputs SET hidden = 1 WHERE name = ?", encoded)
 
     def forget(self, name: str) -> None:
         for table in ("inputs", "rows"):
             self._db.execute(f"DELETE FROM {table} WHERE name = ?", (os.fsencode(name),))
 
-    def expect(self, name: str, stamp: str) -> None:
+    def expect(self, name: str, fingerprint: Fingerprint, item: str | None) -> None:
         self.forget(name)
-        self._db.execute("INSERT INTO inputs VALUES (?, ?, 'pending', x'')", (os.fsencode(name), stamp))
+        values = os.fsencode(name), *fingerprint, item
+        self._db.execute("INSERT INTO inputs VALUES (?, 'pending', ?, ?, ?, ?, ?, 0)", values)
+
+    def set_fingerprint(self, name: str, fingerprint: Fingerprint) -> None:
+        query = "UPDATE inputs SET stamp = ?, touched = ?, image_hash = ?, label_hash = ? WHERE name = ?"
+        self._db.execute(query, (*fingerprint, os.fsencode(name)))
 
     def add(self, result: Result) -> None:
         name = os.fsencode(result.name)
-        counts = json.dumps({key: value.to_lists() for key, value in result.counts.items()})
+        counts = {key: value.to_lists() for key, value in result.counts.items()}
         for row in result.rows:
-            values = json.dumps({key: value for key, value in vars(row).items() if value is not None})
-            segments = json.dumps(
-                [vars(segment) for segment in result.segments if segment.class_name == row.class_name]
-            )
-            own = counts if row is result.rows[0] else "{}"
+            values = {key: value for key, value in vars(row).items() if value is not None}
+            segments = [vars(segment) for segment in result.segments if segment.class_name == row.class_name]
+            stored = map(json.dumps, (values, segments, counts))
             self._db.execute(
                 "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)",
-                (name, row.class_name, row.segment_entropy, values, segments, own),
+                (name, row.class_name, row.segment_entropy, *stored),
             )
+            counts = {}  # They are the frame's, so only its first row has them.
             if row.status == "error":
                 self._failed.add(result.name)
-        if result.last:
-            state = "failed" if result.name in self._failed else "scored" if result.rows else "no image"
-            self._failed.discard(result.name)
-            mask = os.fsencode(result.rows[0].mask or "") if result.rows else b""
-            self._db.execute("UPDATE inputs SET state = ?, mask = ? WHERE name = ?", (state, mask, name))
-        if time.monotonic() - self._committed > _COMMIT_SECONDS:
-            self.commit()
+        if result.fingerprint:
+            self._finish(result, result.fingerprint)
 
-    def entropy_at(self, name: str, rank: Callable[[int], int]) -> float | None:
-        """A class's segment entropy at `rank(number of masks)`, counted from 1 and from the highest."""
-        where = "FROM shown WHERE class = ? AND entropy IS NOT NULL"
-        place = rank(self._db.execute(f"SELECT count(*) {where}", (name,)).fetchone()[0])
-        found = self._db.execute(
-            f"SELECT entropy {where} ORDER BY entropy DESC LIMIT 1 OFFSET ?", (name, place - 1)
+    def _finish(self, result: Result, after: Fingerprint) -> None:
+        state: InputState = "scored" if result.rows else "no image"
+        if result.name in self._failed:
+            self._failed.remove(result.name)
+            state = "failed"
+        name = os.fsencode(result.name)
+        self._db.execute("UPDATE inputs SET state = ? WHERE name = ?", (state, name))
+        # If the file was written to while it was being read, its hash is not that of what was scored.
+        self._db.execute(
+            "UPDATE inputs SET image_hash = ?, label_hash = ? WHERE name = ? AND stamp = ?",
+            (after.image_hash, after.label_hash, name, after.stamp),
         )
-        return float(found.fetchone()[0]) if place else None
 
-    def rows(self, key: Callable[[Row], float] | None = None) -> Iterator[Row]:
-        """Sorted by `key`, then by path, frame and class. SQLite sorts on disk where it must."""
-        self._db.create_function("sort_key", 1, lambda text: key(_row(text)) if key else 0)
-        order = "sort_key(row), name, position" if key else "name, position"
-        return (_row(text) for (text,) in self._db.execute(f"SELECT row FROM shown ORDER BY {order}"))
+    # Rows
+
+    def mask_count(self, class_name: str) -> int:
+        query = f"SELECT count(entropy) FROM {_SHOWN} AND class = ?"
+        return int(self._db.execute(query, (class_name,)).fetchone()[0])
+
+    def highest_entropy(self, class_name: str, rank: int) -> float:
+        """A class's segment entropy at a rank that counts from 1."""
+        query = f"SELECT entropy FROM {_SHOWN} AND class = ? ORDER BY entropy DESC LIMIT 1 OFFSET ?"
+        return float(self._db.execute(query, (class_name, rank - 1)).fetchone()[0])
+
+    def undecided_rows(self) -> Iterator[tuple[int, Row]]:
+        """Each with its position, for `set_statuses`."""
+        for position, text, image_hash in self._db.execute(
+            f"SELECT rows.rowid, row, image_hash FROM {_SHOWN}"
+        ):
+            yield position, Row(**json.loads(text) | {"image_hash": image_hash})
+
+    def set_statuses(self, rows: Iterable[tuple[int, Row]]) -> None:
+        self._db.execute("DELETE FROM statuses")
+        self._db.executemany(
+            "INSERT INTO statuses VALUES (?, ?, ?, ?, ?)",
+            ((position, row.key, row.status, json.dumps(row.reason), row.doubt) for position, row in rows),
+        )
+
+    def set_overrides(self, overrides: Iterable[tuple[str, Status, str]]) -> None:
+        """Each is a row's key, its status and the reason."""
+        self._db.execute("DELETE FROM overrides")
+        records = ((key, status, json.dumps(reason)) for key, status, reason in overrides)
+        self._db.executemany("REPLACE INTO overrides VALUES (?, ?, ?)", records)
+
+    def lapsed_overrides(self) -> int:
+        query = "SELECT count(*) FROM overrides WHERE key != '' AND key NOT IN (SELECT key FROM statuses)"
+        return int(self._db.execute(query).fetchone()[0])
+
+    def rows(self, worst_first: bool = False) -> Iterator[Row]:
+        """By path, frame and class, with their statuses. SQLite sorts on disk where it must."""
+        order = "name, position"
+        if worst_first:
+            order = f"CASE final {_STATUS_ORDER} END, doubt DESC, {order}"
+        records = self._db.execute(f"{_DECIDED} ORDER BY {order}")
+        for text, image_hash, status, reason, rule_status in records:
+            row = Row(**json.loads(text))
+            row.image_hash = image_hash
+            row.status = status
+            row.rule_status = rule_status
+            row.reason = json.loads(reason)
+            yield row
 
     def segments(self) -> Iterator[dict[str, Any]]:
-        query = (
-            "SELECT name, json_extract(row, '$.frame'), class, segments FROM shown ORDER BY name, position"
-        )
-        for name, frame, kind, segments in self._db.execute(query):
+        columns = "name, json_extract(row, '$.frame'), class, segments"
+        records = self._db.execute(f"SELECT {columns} FROM {_SHOWN} ORDER BY name, rows.rowid")
+        for name, frame, class_name, segments in records:
+            row = {"path": os.fsdecode(name), "frame": frame, "class": class_name}
             for number, segment in enumerate(json.loads(segments), start=1):
-                yield {"segment": number, "path": os.fsdecode(name), "frame": frame, "class": kind, **segment}
+                yield {"segment": number, **row, **segment}
 
     def counts(self) -> Iterator[tuple[str, dict[str, Reliability]]]:
-        for name, text in self._db.execute(
-            "SELECT name, counts FROM shown WHERE counts != '{}' ORDER BY name, position"
-        ):
-            yield (
-                os.fsdecode(name),
-                {key: Reliability.from_lists(lists) for key, lists in json.loads(text).items()},
-            )
-
-
-@contextmanager
-def open_journal(layout: Layout) -> Iterator[Journal]:
-    """The lock is the operating system's, so it ends with the process, however that ends."""
-    database = sqlite3.connect(layout.root / STATE_FOLDER / "journal.sqlite", timeout=0)
-    try:
-        database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT;")
-        version = database.execute("PRAGMA user_version").fetchone()[0]
-        if version > FORMAT_VERSION:
-            raise UctkError(f"{layout.root} has results of format version {version}. Upgrade uctk.")
-        database.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
-        yield Journal(database)
-        database.commit()
-    except sqlite3.Error as error:
-        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
-            raise UctkError(
-                f"Another run is using {layout.root}. Wait for it, or choose another OUT."
-            ) from error
-        raise UctkError(
-            f"The record of the run in {layout.root} cannot be used: {error}. "
-            "If the disk is full, make room and run the same command again."
-        ) from error
-    finally:
-        database.close()
+        query = f"SELECT name, counts FROM {_SHOWN} AND counts != '{{}}' ORDER BY name, rows.rowid"
+        for name, text in self._db.execute(query):
+            counts = {key: Reliability.from_lists(lists) for key, lists in json.loads(text).items()}
+            yield os.fsdecode(name), counts

@@ -3,99 +3,135 @@
 import json
 import logging
 import os
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from uctk.core.errors import UctkError, some
 from uctk.data.datasets.item import Item
-from uctk.inference.model import Model
+from uctk.score import fingerprints
 from uctk.score.job import Job
-from uctk.score.journal import Journal
+from uctk.score.journal import Fingerprint, Journal
+from uctk.score.layout import SUMMARIES
+from uctk.score.output import Output
 
 log = logging.getLogger(__name__)
 
-
-def _stamp(item: Item) -> str:
-    """Changes when an input or its masks do."""
-    marks: list[object] = [item.problem, item.blank, item.shapes and zlib.crc32(item.shapes.encode())]
-    try:
-        for name in (item.name, *item.more_channels, *item.masks):
-            path = os.path.join(item.root, name)
-            is_folder = name in item.masks and os.path.isdir(path)
-            for file in sorted(Path(path).iterdir()) if is_folder else [path]:
-                status = os.stat(file)
-                marks += os.path.basename(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    except OSError as error:
-        marks.append(error.errno)
-    return json.dumps(marks)
+_CHANGE_NO_RESULT = ("batch_size", "overwrite", "export_review")
+_LAST_BYTES = {".png": b"IEND\xaeB`\x82", ".jpg": b"\xff\xd9"}
 
 
-def check_same_job(job: Job, model: Model, root: Path, journal: Journal) -> None:
+def _settings(*parts: msgspec.Struct) -> dict[str, Any]:
+    values = {key: value for part in parts for key, value in msgspec.to_builtins(part).items()}
+    return {key: value for key, value in values.items() if key not in _CHANGE_NO_RESULT}
+
+
+def check_same_job(job: Job, draws: int, input_folder: Path, output: Output) -> None:
+    """Results of another job are refused, or with `overwrite` removed."""
+    parts = job.runtime, job.inputs, job.outputs
     identity = {
-        "input folder": str(root.resolve()),
-        "model": job.file.hash,
+        "input folder": str(input_folder.resolve()),
+        "model": job.model_hash,
         "command": "evaluate" if job.labelled else "score",
-        **msgspec.to_builtins(job.runtime),
-        **msgspec.to_builtins(job.inputs),
-        **msgspec.to_builtins(job.outputs),
-        "passes": model.passes,
+        **_settings(*parts),
+        "passes": draws,
         "adaptive": job.early_exit is not None,
         "review_above": job.early_exit and job.review.review_above,  # It decides which images go on.
-        "batch_size": None,
-        "overwrite": None,
-        "export_review": None,
     }
-    identity, begun = json.loads(json.dumps(identity)), journal.note("identity")
-    if begun is not None and begun.get("command") == "score":  # Evaluating scored inputs loses nothing.
-        begun["command"] = identity["command"]
-    if begun is not None and (changed := [key for key in identity if identity[key] != begun.get(key)]):
-        if not job.outputs.overwrite and (journal.count("scored") or journal.count("failed")):
-            raise UctkError(
-                f"{job.layout.root} holds results for another {', '.join(changed).replace('_', '-')}. "
-                "Choose another OUT, or replace them with --overwrite."
-            )
-        journal.set_note("identity", {"replaced": True})  # If killed now, nothing old is taken as done.
-        journal.commit()
-        job.layout.remove_summaries()
-        job.layout.remove_all()
-        journal.clear()
+    identity = json.loads(json.dumps(identity))
+    journal = output.journal
+    if (stored := journal.note("identity")) is not None:
+        # A setting that came later than the run was at its default.
+        begun = json.loads(json.dumps(_settings(*(type(part)() for part in parts)))) | stored
+        if begun.get("command") == "score":  # Evaluating scored inputs loses nothing.
+            begun["command"] = identity["command"]
+        if changed := [key for key in identity if identity[key] != begun.get(key)]:
+            if not job.outputs.overwrite and (journal.count("scored") or journal.count("failed")):
+                raise UctkError(
+                    f"{output.root} holds results for another {', '.join(changed).replace('_', '-')}. "
+                    "Choose another OUT, or replace them with --overwrite."
+                )
+            for name in list(journal.names()):
+                output.remove(name)
+            journal.clear()
     journal.set_note("identity", identity)
 
 
-def pending_items(items: Sequence[Item], job: Job, journal: Journal) -> list[Item]:
-    """The inputs that are new, changed, unfinished or failed. Results that no longer hold are removed."""
-    layout, names = job.layout, {item.name for item in items}
-    layout.remove_summaries()
-    gone = [name for name in journal.names() if name not in names]
-    for name in gone:
-        if job.outputs.overwrite:
-            layout.remove(name)
-            journal.forget(name)
-        else:
-            journal.hide(name)
-    if gone and not job.outputs.overwrite:
+def _set_aside_absent(names: set[str], output: Output, overwrite: bool) -> None:
+    absent = [name for name in output.journal.names() if name not in names]
+    if overwrite:
+        for name in absent:
+            output.journal.forget(name)
+        for source in output.files.sources():
+            if source not in names and not source.startswith("/"):
+                output.remove(source)
+    elif absent:
         log.warning(
             "%d earlier input(s) are not in this run, so the tables leave them out: %s. Their "
             "results are kept for when they are back; --overwrite removes them.",
-            len(gone),
-            some(gone, 3),
+            len(absent),
+            some(absent, 3),
         )
+    output.journal.hide_only(absent)
+
+
+def _is_unchanged(item: Item, now: Fingerprint, before: Fingerprint, journal: Journal) -> bool:
+    """Contents decide. They are read only where a size or a time has moved."""
+    if (now.stamp, now.touched) == (before.stamp, before.touched):
+        return True
+    if not before.image_hash:
+        return False
+    now = fingerprints.hashed(item)
+    if not now.image_hash:  # It cannot be read at the moment.
+        return now.stamp == before.stamp
+    if (now.image_hash, now.label_hash) != (before.image_hash, before.label_hash):
+        return False
+    journal.set_fingerprint(item.name, now)
+    return True
+
+
+def _ends_properly(path: Path) -> bool:
+    """Whether a picture is whole. Of other files that is known only beside a new copy."""
+    ending = _LAST_BYTES.get(path.suffix)
+    return ending is not None and (not os.path.isfile(path) or path.read_bytes().endswith(ending))
+
+
+def _has_its_files(name: str, output: Output) -> bool:
+    """Each is as it was written, or is a whole file that the user has edited."""
+    names = output.files.names(name)
+    for file in names:
+        state = output.files.state(file, quick=True)
+        if state == "missing" or (state == "changed" and not _ends_properly(output.root / file)):
+            return False
+        if state == "changed":
+            output.kept.add(file)
+    return bool(names)
+
+
+def _stored_item(item: Item) -> str | None:
+    if item == Item(item.root, item.name):
+        return None
+    return json.dumps(msgspec.to_builtins(item, enc_hook=str))
+
+
+def pending_items(items: Sequence[Item], output: Output, overwrite: bool) -> list[Item]:
+    """The inputs that are new, changed, unfinished or failed. Results that no longer hold are removed."""
+    journal = output.journal
+    journal.set_note("run", None)
+    output.remove(SUMMARIES)  # While masks change, tables of the old ones must not lie beside them.
+    _set_aside_absent({item.name for item in items}, output, overwrite)
     pending = []
     for item in items:
-        stamp, known = _stamp(item), journal.lookup(item.name)
-        if (
-            known
-            and known[0] == stamp
-            and known[1] in ("scored", "no image")
-            and os.path.exists(f"{layout.root}/{known[2]}")
-        ):
-            continue
-        if known and known[0] != stamp:
-            layout.remove(item.name)
-        journal.expect(item.name, stamp)
-        pending.append(item)
-    journal.commit()
+        now = fingerprints.stamp(item)
+        state, before = journal.lookup(item.name) or ("pending", now)
+        is_done = state == "no image" or (state == "scored" and _has_its_files(item.name, output))
+        if not (is_done and _is_unchanged(item, now, before, journal)):
+            journal.expect(item.name, now, _stored_item(item))
+            pending.append(item)
+    journal.commit()  # If killed from here on, nothing that is removed is taken as done.
+    for item in pending:
+        output.remove(item.name)
+    output.files.commit()
     return pending

@@ -1,10 +1,12 @@
 """A whole run: what is left to do, doing it, and summing up."""
 
 import dataclasses
+import logging
+import math
 import platform
 import time
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,22 +15,26 @@ from typing import Any
 import msgspec
 
 from uctk import __version__
-from uctk.core.errors import UctkError, require
-from uctk.core.files import write_json
+from uctk.core.errors import UctkError, require, some
 from uctk.core.parallel import Progress, silent
 from uctk.core.records import Row
 from uctk.data.datasets.discover import Listing
-from uctk.data.datasets.patients import named_patients
+from uctk.data.datasets.item import Item
+from uctk.data.datasets.patients import Patients, independent_groups
 from uctk.data.readers.scans import format_of
 from uctk.inference.model import Model
-from uctk.score import evaluation
+from uctk.inference.quality import ReviewRule
 from uctk.score.early_exit import choose_early_exit
-from uctk.score.job import Executor, Job, RunStats, score_here
-from uctk.score.journal import FORMAT_VERSION, Journal, Result, open_journal
-from uctk.score.report.page import write_report
+from uctk.score.job import Job
+from uctk.score.journal import FORMAT_VERSION, Journal, Result
+from uctk.score.layout import SUMMARIES
+from uctk.score.output import Output, check_usable, open_output
+from uctk.score.recorder import Recorder
 from uctk.score.resume import check_same_job, pending_items
-from uctk.score.summaries import RankedRows, write_tables
-from uctk.settings import CalibrateSettings
+from uctk.score.scorer import Executor, RunStats, label_decoder, score_items
+from uctk.score.summaries import write_run_record, write_summaries
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,113 +54,143 @@ class Summary:
 
 
 def _record(
-    results: Generator[Result, None, None],
-    journal: Journal,
-    stats: RunStats,
-    done: int,
-    total: int,
-    progress: Progress,
+    results: Generator[Result, None, None], recorder: Recorder, done: int, total: int, progress: Progress
 ) -> None:
     try:
         with closing(results):  # The workers stop before the lock is given up.
             for result in results:
-                journal.set_note("runtimes", stats.runtimes)
-                journal.add(result)
-                done += result.last
+                recorder.add(result)
+                if result.fingerprint:
+                    done += 1
                 progress("scoring", done, total)
     except KeyboardInterrupt:
-        journal.commit()
+        recorder.flush()
         raise
-    journal.commit()
+    recorder.flush()
 
 
-def _evaluate(
-    job: Job, model: Model, journal: Journal, rows: RankedRows, patients: dict[str, str]
-) -> dict[str, Any]:
-    from uctk.score.figures import evaluation_figures  # matplotlib is slow to import
-
-    table = evaluation.Table.of(rows.by_path(), patients)
-    min_dice = (model.calibration or CalibrateSettings()).min_dice
-    metrics, pooled = evaluation.summarise(table, journal.counts(), patients, min_dice)
-    write_json(job.layout.root / "metrics.json", metrics, job.layout.scratch)
-    masks = table.with_masks
-    evaluation_figures(job.layout, pooled, masks["dice"], masks.confidences)
-    return metrics
+def _with_share_limits(rule: ReviewRule, classes: tuple[str, ...], journal: Journal) -> ReviewRule:
+    share = rule.settings.review_share
+    if share is None:
+        return rule
+    flagged = {name: math.ceil(round(share * journal.mask_count(name), 9)) for name in classes}
+    limits = {name: journal.highest_entropy(name, count) for name, count in flagged.items() if count}
+    return dataclasses.replace(rule, share_limits=limits)
 
 
-def _describe(job: Job, model: Model, rows: RankedRows, stats: RunStats) -> dict[str, Any]:
-    spec, parts = model.spec, (job.runtime, job.inputs, job.outputs, job.review)
+def _decide_statuses(output: Output, rule: ReviewRule) -> None:
+    """The one place where a run's rows get their status, so changing the rule rescores nothing."""
+
+    def decided() -> Iterator[tuple[int, Row]]:
+        for position, row in output.journal.undecided_rows():
+            if row.mask in output.kept:  # What was decided about the model's mask is not about this one.
+                row.mask_hash = None
+            yield position, rule.apply(row)
+
+    output.journal.set_statuses(decided())
+
+
+def _describe(job: Job, model: Model, rule: ReviewRule, stats: RunStats) -> dict[str, Any]:
+    assessor = model.assessor
+    settings = job.runtime, job.inputs, job.outputs, job.review
+    versions = {"uctk": __version__, "python": platform.python_version()}
     return {
         "format_version": FORMAT_VERSION,
         "model": {
-            "hash": job.file.hash,
-            "precision": spec.precision,
-            "classes": spec.classes,
-            "passes": model.passes * spec.views,
-            "shortcut": msgspec.to_builtins(model.early_exit),
-            "calibrated": model.calibration is not None,
+            "hash": job.model_hash,
+            "precision": job.file.spec.precision,
+            "classes": job.classes,
+            "passes": assessor.draws * assessor.views,
+            "shortcut": msgspec.to_builtins(job.early_exit),
+            "calibrated": assessor.calibration is not None,
         },
-        "settings": {key: value for part in parts for key, value in msgspec.to_builtins(part).items()},
-        "rules": {name: rows.rule.describe(name) for name in spec.classes},
-        "versions": {"uctk": __version__, "python": platform.python_version()}
-        | {used["backend"]: used["version"] for used in stats.runtimes},
-        **{key: ", ".join(sorted({used[key] for used in stats.runtimes})) for key in ("backend", "device")},
+        "settings": {key: value for part in settings for key, value in msgspec.to_builtins(part).items()},
+        "rules": {name: rule.describe(name) for name in job.classes},
+        "versions": versions | {runtime["backend"]: runtime["version"] for runtime in stats.runtimes},
+        "backend": ", ".join(sorted({runtime["backend"] for runtime in stats.runtimes})),
+        "device": ", ".join(sorted({runtime["device"] for runtime in stats.runtimes})),
     }
 
 
-def run_job(
-    job: Job, listing: Listing, progress: Progress = silent, execute: Executor = score_here
+def _groups(items: list[Item], patients: Patients, recorder: Recorder) -> dict[str, int]:
+    """Each labelled input's group of one patient's images and near-duplicates."""
+    labelled = [item for item in items if item.labelled]
+    numbers = independent_groups(labelled, patients, signatures=recorder.signatures)
+    return dict(zip((item.name for item in labelled), numbers.tolist(), strict=True))
+
+
+def _sum_up(
+    job: Job, model: Model, listing: Listing, groups: dict[str, int], output: Output, stats: RunStats
 ) -> Summary:
-    started, layout, items, stats = time.perf_counter(), job.layout, listing.items, RunStats()
-    concurrent = len(items) > 1 or format_of(items[0].name) != "image"
-    model = job.model(concurrent)
-    names = [item.name for item in items]
-    patients = dict(zip(names, named_patients(names, job.groups) or (), strict=False))
+    journal = output.journal
+    rule = _with_share_limits(model.assessor.rule, job.classes, journal)
+    _decide_statuses(output, rule)
+    metrics = None
+    if job.labelled:
+        from uctk.score.evaluation import write_evaluation  # matplotlib is slow to import
+
+        metrics = write_evaluation(output, groups, model.assessor.calibration)
+    left_out = listing.left_out + Counter({"no image": journal.count("no image")})
+    kept = sorted(output.kept - set(output.files.names(SUMMARIES)))
+    run = _describe(job, model, rule, stats) | {
+        "inputs": len(listing.items) - left_out["no image"],
+        "left_out": dict(sorted(left_out.items())),
+        "kept": kept,
+    }
+    journal.set_note("metrics", metrics)
+    journal.set_note("run", run)
+    run, status_counts = write_summaries(output, run, metrics)
+    if job.outputs.export_review:
+        from uctk.score.review_export import export_review
+
+        export_review(job, listing.items, output, job.outputs.export_review)
+    if kept:
+        log.warning("%d file(s) that you changed are kept as they are: %s", len(kept), some(kept))
+    return Summary(output.root, run, status_counts.worst, status_counts.errors, metrics)
+
+
+def _check_before_starting(job: Job, listing: Listing) -> None:
+    """Bad settings stop the run before OUT is touched."""
     if job.outputs.dicom_seg:
         require("highdicom", "seg", "Writing DICOM SEG")
-    job.scorer(model)  # Bad settings stop the run before OUT is touched.
-    layout.claim(
-        {item.root for item in items} | {(item.root / mask).parent for item in items for mask in item.masks}
-    )
-    with open_journal(layout) as journal:
-        if early_exit := choose_early_exit(job, items):
+    label_decoder(job)
+    input_folders = {item.root for item in listing.items}
+    mask_folders = {(item.root / mask).parent for item in listing.items for mask in item.masks}
+    check_usable(job.output, input_folders | mask_folders)
+
+
+def run_job(
+    job: Job, listing: Listing, progress: Progress = silent, execute: Executor = score_items
+) -> Summary:
+    started = time.perf_counter()
+    items = listing.items
+    concurrent = len(items) > 1 or format_of(items[0].name) != "image"
+    model = job.model(concurrent)
+    patients = Patients(items, job.groups)
+    _check_before_starting(job, listing)
+    stats = RunStats()
+    with open_output(job.output, repair=job.outputs.overwrite) as output:
+        if early_exit := choose_early_exit(job, items, output.journal):
             job = dataclasses.replace(job, early_exit=early_exit)
             model = job.model(concurrent)
-        check_same_job(job, model, items[0].root, journal)
-        layout.clear_scratch()
-        pending = pending_items(items, job, journal)
-        stats.runtimes = (journal.note("runtimes") or []) if len(pending) < len(items) else []
+        check_same_job(job, model.assessor.draws, items[0].root, output)
+        output.files.clear_scratch()
+        pending = pending_items(items, output, job.outputs.overwrite)
+        done = len(items) - len(pending)
+        if done:
+            stats.runtimes = output.journal.note("runtimes") or []
+        recorder = Recorder(output, stats)
         if pending:
-            _record(
-                execute(job, model, pending, stats),
-                journal,
-                stats,
-                len(items) - len(pending),
-                len(items),
-                progress,
-            )
-        if journal.count("no image") == len(items):
+            _record(execute(job, model, pending, stats), recorder, done, len(items), progress)
+        if output.journal.count("no image") == len(items):
             raise UctkError(f"{items[0].root} holds no images, only DICOM objects without one.")
-
+        output.files.clear_scratch()
         with stats.timer("summarise"):
-            rows = RankedRows(journal, model, job.review)
-            status_counts = write_tables(layout, journal, rows, job.labelled)
-            metrics = _evaluate(job, model, journal, rows, patients) if job.labelled else None
-            left_out = listing.left_out + Counter({"no image": journal.count("no image")})
-            run = _describe(job, model, rows, stats) | {
-                "inputs": len(items) - left_out["no image"],
-                "counts": status_counts.counts,
-                "left_out": dict(sorted(left_out.items())),
-            }
-            if job.outputs.report:
-                write_report(layout, rows.worst_first(), run, metrics)
-            if job.outputs.export_review:
-                from uctk.score.review_export import export_review
-
-                export_review(job, items, rows.by_path(), job.outputs.export_review)
-        run |= {
-            "scored_now": len(pending),
-            "seconds": {"wall": time.perf_counter() - started, **stats.timer.seconds},
-        }
-        write_json(layout.root / "run.json", run, layout.scratch)
-    return Summary(layout.root, run, status_counts.worst, status_counts.errors, metrics)
+            groups = _groups(items, patients, recorder) if job.labelled else {}
+            summary = _sum_up(job, model, listing, groups, output, stats)
+        seconds = {"wall": time.perf_counter() - started, **stats.timer.seconds}
+        timing = {"scored_now": len(pending), "seconds": seconds}
+        output.journal.set_note("run", output.journal.note("run") | timing)
+        summary.run.update(timing)
+        write_run_record(output, summary.run)
+    return summary

@@ -1,202 +1,150 @@
-"""Turns each input into its files and rows. Local runs and Ray actors both call this."""
+"""Turns each input into its rows and its staged files. Local runs and Ray actors both call this."""
 
-import errno
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import reduce
-from operator import add
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
-import cv2
 import numpy as np
 
 from uctk.core.errors import InputError, NoImageError
-from uctk.core.files import atomic, write_image
 from uctk.core.parallel import Timer
-from uctk.core.records import Row, Scores, UInt8Array
-from uctk.core.uncertainty import UncertaintySums
+from uctk.core.records import Row
+from uctk.data.datasets.duplicates import scan_signature
 from uctk.data.datasets.item import Item
-from uctk.data.datasets.masks import LabelDecoder, parse_values
+from uctk.data.datasets.masks import LabelDecoder
 from uctk.data.readers.scans import format_of
 from uctk.inference.frames import PredictedFrame, Step, run_frames
 from uctk.inference.model import Model
-from uctk.inference.segments import segments_3d
-from uctk.metrics.calibration import Reliability
-from uctk.score.compare import compare_masks, count_pixels
+from uctk.score.fingerprints import hashed, mask_hash
+from uctk.score.job import Job
 from uctk.score.journal import Result
-from uctk.score.layout import Layout, stem
-from uctk.settings import InputSettings, OutputSettings
-
-PREVIEW_SIDE = 1280
+from uctk.score.layout import stem
+from uctk.score.pictures import Pictures
+from uctk.score.truth import compare_masks, count_pixels
+from uctk.score.volumes import Slice, score_volume
 
 
 @dataclass
-class Slice:
-    """What a volume needs of each slice."""
+class RunStats:
+    """What did the work and how long it took."""
 
-    pixels: UInt8Array
-    mask: UInt8Array
-    levels: UInt8Array
-    truth: UInt8Array | None
-    sums: UncertaintySums
-    ood_score: float | None
-    counts: dict[str, Reliability]
+    runtimes: list[dict[str, str]] = field(default_factory=list)
+    timer: Timer = field(default_factory=Timer)
 
-
-@contextmanager
-def _writing() -> Iterator[None]:
-    """A name that the file system refuses fails one input. A full disk stops the run."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EINVAL):
-            raise InputError(f"its results cannot be written: {error.strerror}") from error
-        raise
+    def add_runtime(self, runtime: dict[str, str]) -> None:
+        if runtime not in self.runtimes:
+            self.runtimes.append(runtime)
 
 
-class Scorer:
-    def __init__(
-        self, model: Model, layout: Layout, inputs: InputSettings, outputs: OutputSettings, labelled: bool
-    ) -> None:
-        self._model, self._layout, self._stride, self._outputs = model, layout, inputs.stride, outputs
-        self._classes = model.spec.classes
-        self._decoder = (
-            LabelDecoder(len(self._classes), parse_values(inputs.mask_values), self._classes)
-            if labelled
-            else None
+Executor = Callable[[Job, Model, Sequence[Item], RunStats], Generator[Result, None, None]]
+
+
+def label_decoder(job: Job) -> LabelDecoder | None:
+    if not job.labelled:
+        return None
+    return LabelDecoder.of(job.classes, job.inputs)
+
+
+def _measure(frame: PredictedFrame, number: int | None, file: str) -> Result:
+    prediction = frame.prediction
+    spacing = frame.scan.geometry.spacing
+    rows = []
+    for scores, mask in zip(prediction.measures, prediction.class_masks, strict=True):
+        area = sum(
+            segment.area_px for segment in prediction.segments if segment.class_name == scores.class_name
         )
-        self.timer = Timer()
-
-    def _write(self, name: str, pixels: UInt8Array) -> None:
-        write_image(self._layout.root / name, pixels, self._layout.scratch)
-
-    def _write_mask(self, name: str, mask: UInt8Array) -> None:
-        self._write(name, mask * np.uint8(255) if len(self._classes) == 1 else mask)
-
-    def _write_preview(self, name: str, pixels: UInt8Array) -> None:
-        if self._outputs.report:
-            if (scale := PREVIEW_SIDE / max(pixels.shape[:2])) < 1:
-                size = [math.ceil(side * scale) for side in pixels.shape[1::-1]]
-                pixels = np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
-            self._write(f"previews/{name}.jpg", pixels)
-
-    @staticmethod
-    def _rows(scores: list[Scores], item: Item, frame: int | None, file: str, mask: UInt8Array) -> list[Row]:
-        return [
+        rows.append(
             Row(
-                **vars(own),
-                path=item.name,
-                frame=frame,
+                **vars(scores),
+                path=frame.item.name,
+                frame=number,
+                area_px=area,
+                area_mm2=area * math.prod(spacing) if spacing else None,
                 mask=f"masks/{file}",
                 entropy=f"entropy/{file}",
-                area_px=int(np.count_nonzero(mask == label)),
+                mask_hash=mask_hash(mask),
             )
-            for label, own in enumerate(scores, start=1)
-        ]
-
-    def _frame(self, predicted: PredictedFrame) -> Result | Slice:
-        found, geometry, counts = predicted.prediction, predicted.scan.geometry, {}
-        with self.timer("measure"):
-            mask, levels, sums = found.mask, found.entropy_levels, found.sums
-            if predicted.truth is not None:
-                counts = count_pixels(found.probabilities, predicted.truth)
-            if predicted.scan.kind == "volume":
-                return Slice(
-                    predicted.pixels[..., 0],
-                    mask,
-                    levels,
-                    predicted.truth,
-                    sums,
-                    self._model.assessor.ood_score(found.outputs),
-                    counts,
-                )
-            frame = predicted.index if predicted.scan.kind == "clip" else None
-            name = stem(predicted.item.name, frame)
-            rows, segments = (
-                self._rows(found.scores, predicted.item, frame, f"{name}.png", mask),
-                found.segments,
-            )
-            for row in rows if geometry.spacing else ():
-                row.area_mm2 = (row.area_px or 0) * math.prod(geometry.spacing or ())
-            if predicted.truth is not None:
-                compare_masks(rows, mask, predicted.truth, geometry)
-        with self.timer("write"), _writing():
-            self._write_mask(f"masks/{name}.png", mask)
-            self._write(f"entropy/{name}.png", levels)
-            self._write_preview(name, predicted.pixels)
-            if self._outputs.dicom_seg and format_of(predicted.item.name) == "dicom":
-                from uctk.score.seg import write_seg
-
-                with atomic(self._layout.root / f"seg/{name}.dcm", self._layout.scratch) as partial:
-                    write_seg(predicted.item.path, frame, mask, self._classes, self._model.file.hash, partial)
-        return Result(predicted.item.name, rows, segments, counts)
-
-    def _volume(self, steps: list[Step[Result | Slice]]) -> Result:
-        from uctk.data.readers.nifti import Volume
-
-        item, scan = steps[0].item, steps[0].scan
-        slices = [step.outcome for step in steps if isinstance(step.outcome, Slice)]
-        for step in steps:
-            if isinstance(step.outcome, InputError):
-                raise step.outcome
-        assert scan is not None
-        with self.timer("measure"):
-            mask, levels = np.stack([s.mask for s in slices]), np.stack([s.levels for s in slices])
-            scores = self._model.assessor.scores(
-                reduce(add, (s.sums for s in slices)), [s.ood_score for s in slices]
-            )
-            rows, volume = self._rows(scores, item, None, item.name, mask), Volume(item.path)
-            voxel, nats = float(volume.steps.prod()), math.log(len(self._classes) + 1) / 255
-            for row in rows:
-                row.volume_mm3 = (row.area_px or 0) * voxel
-            segments = segments_3d(
-                volume.as_stored(mask), volume.as_stored(levels), nats, self._classes, voxel
-            )
-            if slices[0].truth is not None:
-                compare_masks(
-                    rows, mask, np.stack([s.truth for s in slices if s.truth is not None]), scan.geometry
-                )
-            counts = {key: reduce(add, (s.counts[key] for s in slices)) for key in slices[0].counts}
-        with self.timer("write"), _writing():
-            for folder, values in (("masks", mask), ("entropy", levels)):
-                with atomic(self._layout.root / folder / item.name, self._layout.scratch) as partial:
-                    volume.write_like(values, partial)
-            if self._outputs.report:
-                shown = max(slices, key=lambda s: (s.mask.any(), s.sums.entropy))
-                self._write_preview(item.name, shown.pixels)
-                self._write_mask(f"previews/{item.name}.mask.png", shown.mask)
-                self._write(f"previews/{item.name}.entropy.png", shown.levels)
-        return Result(item.name, rows, segments, counts)
-
-    def _failure(self, item: Item, frame: int | None, error: InputError) -> Result:
-        if isinstance(error, NoImageError):
-            return Result(item.name, [])
-        return Result(
-            item.name,
-            [
-                Row(name, status="error", reason=str(error), path=item.name, frame=frame)
-                for name in self._classes
-            ],
         )
+    result = Result(frame.item.name, rows, prediction.segments)
+    if frame.truth is not None:
+        result.counts = count_pixels(prediction.probabilities, frame.truth)
+        compare_masks(rows, prediction.mask, frame.truth, frame.scan.geometry)
+    return result
 
-    def _result(self, step: Step[Result | Slice]) -> Result:
-        result = step.outcome
-        if isinstance(result, InputError):
-            in_clip = step.scan and step.scan.kind == "clip"
-            result = self._failure(step.item, step.index if in_clip else None, result)
-        assert isinstance(result, Result)
-        result.last = step.last
-        return result
 
-    def score(self, items: Iterable[Item]) -> Iterator[Result]:
-        steps = run_frames(self._model, items, self._stride, self._decoder, self._frame, self.timer)
-        for item, own in itertools.groupby(steps, lambda step: step.item):
-            if format_of(item.name) != "nifti":
-                yield from map(self._result, own)
-                continue
-            try:
-                yield self._volume(list(own))
-            except InputError as error:
-                yield self._failure(item, None, error)
+def _score_frame(job: Job, timer: Timer, frame: PredictedFrame) -> Result | Slice:
+    if frame.scan.kind == "volume":
+        with timer("measure"):
+            return Slice.of(frame)
+    number = frame.index if frame.scan.kind == "clip" else None
+    name = stem(frame.item.name, number)
+    with timer("measure"):
+        result = _measure(frame, number, f"{name}.png")
+        if job.labelled and frame.index == 0:
+            result.signature = scan_signature(frame.scan, frame.pixels).astype(np.float16)
+    with timer("write"):
+        mask = frame.prediction.mask
+        pictures = Pictures(job.output, len(job.classes))
+        pictures.add_mask(f"masks/{name}.png", mask)
+        pictures.add(f"entropy/{name}.png", frame.prediction.entropy_levels)
+        if job.outputs.report:
+            pictures.add_preview(name, frame.pixels, frame.truth)
+        if job.outputs.dicom_seg and format_of(frame.item.name) == "dicom":
+            from uctk.score.seg import write_seg
+
+            write = partial(write_seg, frame.item.path, number, mask, job.classes, job.model_hash)
+            pictures.add_written(f"seg/{name}.dcm", write)
+    result.files = pictures.files
+    return result
+
+
+def error_rows(classes: Sequence[str], path: str, frame: int | None, reason: str) -> list[Row]:
+    return [Row(name, status="error", reason=reason, path=path, frame=frame) for name in classes]
+
+
+def _failure(job: Job, item: Item, frame: int | None, error: InputError) -> Result:
+    if isinstance(error, NoImageError):
+        return Result(item.name, [])
+    return Result(item.name, error_rows(job.classes, item.name, frame, str(error)))
+
+
+def _results_of(
+    job: Job, model: Model, steps: Iterator[Step[Result | Slice]], timer: Timer
+) -> Iterator[Result]:
+    """Of one input."""
+    first = next(steps)
+    item, scan = first.item, first.scan
+    all_steps = itertools.chain([first], steps)
+    if scan and scan.kind == "volume":
+        try:
+            yield score_volume(job, model.assessor, item, scan, [step.outcome for step in all_steps], timer)
+        except InputError as error:
+            yield _failure(job, item, None, error)
+        return
+    for step in all_steps:
+        if isinstance(step.outcome, InputError):
+            yield _failure(job, item, step.index if scan and scan.kind == "clip" else None, step.outcome)
+        elif isinstance(step.outcome, Result):
+            yield step.outcome
+
+
+def score_items(
+    job: Job, model: Model, items: Sequence[Item], stats: RunStats
+) -> Generator[Result, None, None]:
+    """In this process. An input's last result carries its fingerprint."""
+    with stats.timer("compile"):
+        model.start().timer = stats.timer
+    runtime = model.runtime
+    stats.add_runtime({"backend": runtime.backend, "device": runtime.device, "version": runtime.version})
+    score_frame = partial(_score_frame, job, stats.timer)
+    steps = run_frames(model, items, job.inputs.stride, label_decoder(job), score_frame, stats.timer)
+    for item, steps_of_item in itertools.groupby(steps, lambda step: step.item):
+        results = _results_of(job, model, steps_of_item, stats.timer)
+        last = next(results)
+        for result in results:
+            yield last
+            last = result
+        last.fingerprint = hashed(item)
+        yield last

@@ -1,19 +1,16 @@
-"""The tables that sum up a run, streamed from its journal."""
+"""The tables and the page that sum up a run, streamed from its journal."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from uctk.core.files import encode_json
 from uctk.core.records import STATUSES, Row
 from uctk.data.tables import write_table
-from uctk.inference.model import Model
-from uctk.inference.quality import ReviewRule
-from uctk.score.journal import Journal
-from uctk.score.layout import Layout
-from uctk.settings import ReviewSettings
+from uctk.score.layout import SUMMARIES, Layout
+from uctk.score.output import Output
 
 _SHOWN = 5
 _SCORES = (
@@ -28,62 +25,9 @@ _SEGMENTS = (
     "area_px", "area_mm2", "volume_mm3", "mean_entropy",
 )  # fmt: skip
 _CLIPS = (
-    "frames",
-    "path",
-    "class",
-    *STATUSES,
-    "mean_segment_entropy",
-    "worst_frame",
-    "largest_frame",
+    "frames", "path", "class", *STATUSES, "mean_segment_entropy", "worst_frame", "largest_frame",
     "largest_area_px",
-)
-
-
-class RankedRows:
-    """A journal's rows with their status. The rule is applied here, so changing it rescores nothing."""
-
-    def __init__(self, journal: Journal, model: Model, settings: ReviewSettings) -> None:
-        limits = {}
-        if (share := settings.review_share) is not None:
-            found = {
-                name: journal.entropy_at(name, lambda n: math.ceil(round(share * n, 9)))
-                for name in model.spec.classes
-            }
-            limits = {name: limit for name, limit in found.items() if limit is not None}
-        self._journal, self.rule = journal, ReviewRule(settings, model.calibration, limits)
-
-    def _decide(self, row: Row) -> Row:
-        self.rule.apply(row)
-        return row
-
-    def _place(self, row: Row) -> float:
-        doubt = (row.segment_entropy or 0) if row.predicted_dice is None else 1 - row.predicted_dice
-        return 2 * STATUSES.index(self._decide(row).status) - doubt
-
-    def by_path(self) -> Iterator[Row]:
-        return map(self._decide, self._journal.rows())
-
-    def worst_first(self) -> Iterator[Row]:
-        return map(self._decide, self._journal.rows(self._place))
-
-
-def _clip_rows(rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
-    for path, frames in itertools.groupby(
-        (row for row in rows if row.frame is not None), lambda row: row.path
-    ):
-        clips: dict[str, Any] = {}
-        for row in frames:
-            clip = clips.setdefault(row.class_name, Counter(dict.fromkeys(STATUSES, 0)))
-            clip.update(["frames", row.status])
-            if row.segment_entropy is not None:
-                clip.update(masks=1, entropy=row.segment_entropy)
-                if row.segment_entropy >= clip["worst"]:
-                    clip["worst"], clip["worst_frame"] = row.segment_entropy, row.frame
-                if row.area_px and row.area_px > clip["largest_area_px"]:
-                    clip["largest_area_px"], clip["largest_frame"] = row.area_px, row.frame
-        for name, clip in clips.items():
-            mean = clip["entropy"] / clip["masks"] if clip["masks"] else None
-            yield {**clip, "path": path, "class": name, "mean_segment_entropy": mean}
+)  # fmt: skip
 
 
 @dataclass
@@ -103,22 +47,82 @@ class StatusCounts:
         if (
             row.status == "error"
             and len(self.errors) < _SHOWN
-            and all(e.path != row.path for e in self.errors)
+            and row.path not in (e.path for e in self.errors)
         ):
             self.errors.append(row)
 
 
-def write_tables(layout: Layout, journal: Journal, rows: RankedRows, labelled: bool) -> StatusCounts:
+def _clip_rows(rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
+    frames = (row for row in rows if row.frame is not None)
+    for path, frames_of_clip in itertools.groupby(frames, lambda row: row.path):
+        clips: dict[str, Any] = {}
+        for row in frames_of_clip:
+            clip = clips.setdefault(row.class_name, Counter(dict.fromkeys(STATUSES, 0)))
+            clip.update(["frames", row.status])
+            if row.segment_entropy is None:
+                continue
+            clip.update(masks=1, entropy=row.segment_entropy)
+            if row.segment_entropy >= clip["worst"]:
+                clip["worst"] = row.segment_entropy
+                clip["worst_frame"] = row.frame
+            if row.area_px and row.area_px > clip["largest_area_px"]:
+                clip["largest_area_px"] = row.area_px
+                clip["largest_frame"] = row.frame
+        for class_name, clip in clips.items():
+            mean = clip["entropy"] / clip["masks"] if clip["masks"] else None
+            yield {**clip, "path": path, "class": class_name, "mean_segment_entropy": mean}
+
+
+def _write_tables(output: Output, calibrated: bool, labelled: bool) -> StatusCounts:
+    journal = output.journal
     status_counts = StatusCounts()
 
     def ranked() -> Iterator[dict[str, Any]]:
-        for rank, row in enumerate(rows.worst_first(), start=1):
+        for rank, row in enumerate(journal.rows(worst_first=True), start=1):
             status_counts.add(row)
             yield {**vars(row), "rank": rank, "class": row.class_name}
 
-    columns = _SCORES + _CALIBRATED * (rows.rule.calibration is not None) + _LABELLED * labelled
-    write_table(layout.root / "scores.csv", columns, ranked(), layout.scratch)
-    write_table(layout.root / "segments.csv", _SEGMENTS, journal.segments(), layout.scratch)
+    columns = [*_SCORES, *(_CALIBRATED if calibrated else ()), *(_LABELLED if labelled else ())]
+    with output.files.writing("scores.csv", SUMMARIES) as partial:
+        write_table(partial, columns, ranked())
+    with output.files.writing("segments.csv", SUMMARIES) as partial:
+        write_table(partial, _SEGMENTS, journal.segments())
     if status_counts.has_clips:
-        write_table(layout.root / "clips.csv", _CLIPS, _clip_rows(rows.by_path()), layout.scratch)
+        with output.files.writing("clips.csv", SUMMARIES) as partial:
+            write_table(partial, _CLIPS, _clip_rows(journal.rows()))
     return status_counts
+
+
+def _with_overrides(run: dict[str, Any], output: Output) -> dict[str, Any]:
+    """An audit's sentence stands in for the rules."""
+    note = output.journal.note("overrides")
+    if not note:
+        return run
+    if lapsed := output.journal.lapsed_overrides():
+        note = f"{lapsed} mask(s) have changed or gone since the audit. Run `uctk audit` again."
+    return run | {"rules": dict.fromkeys(run["rules"], note)}
+
+
+def write_summaries(
+    output: Output, run: dict[str, Any], metrics: dict[str, Any] | None
+) -> tuple[dict[str, Any], StatusCounts]:
+    """All but run.json, whose contents it gives with the counts filled in."""
+    from uctk.score.report.page import write_report
+
+    status_counts = _write_tables(output, run["model"]["calibrated"], metrics is not None)
+    run = _with_overrides(run, output) | {"counts": status_counts.counts}
+    if run["settings"]["report"]:
+        figures = sorted(name for name in output.files.names(SUMMARIES) if name.startswith("figures/"))
+        with output.files.writing("report.html", SUMMARIES) as partial:
+            # TEMPORARY
+            stand_in = Layout(output.root / ".uctk/scratch/report")
+            stand_in.scratch.mkdir(parents=True, exist_ok=True)
+            if figures and not (stand_in.root / "figures").exists():
+                (stand_in.root / "figures").symlink_to(output.root / "figures")
+            write_report(stand_in, output.journal.rows(worst_first=True), run, metrics)
+            (stand_in.root / "report.html").rename(partial)
+    return run, status_counts
+
+
+def write_run_record(output: Output, run: dict[str, Any]) -> None:
+    output.files.write_bytes("run.json", encode_json(run), SUMMARIES)

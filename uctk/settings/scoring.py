@@ -31,6 +31,10 @@ class ReviewSettings(Settings, frozen=True):
         if self.review_above is not None and self.review_share is not None:
             raise UctkError("Give either review-above or review-share, not both.")
 
+    @property
+    def sets_a_rule(self) -> bool:
+        return self.review_above is not None or self.review_share is not None
+
 
 class OutputSettings(Settings, frozen=True):
     heading = "What is written"
@@ -38,4 +42,6 @@ class OutputSettings(Settings, frozen=True):
     report: Annotated[bool, "Write report.html and the previews that it shows."] = True
     dicom_seg: Annotated[bool, "Also write the masks of DICOM inputs as DICOM SEG."] = False
     export_review: Annotated[LabelFormat | None, "Write the `review` images for a labelling tool too."] = None
-    overwrite: Annotated[bool, "Discard results in OUT from other inputs, models or settings."] = False
+    overwrite: Annotated[
+        bool, "Replace results of other inputs, models or settings. Your own files and edits stay."
+    ] = False

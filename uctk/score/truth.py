@@ -1,8 +1,10 @@
-"""Fills in how a prediction compares with the truth."""
+"""Fills in how a prediction compares with the truth. Ignored pixels count for nothing."""
 
 from collections.abc import Sequence
 
-from uctk.core.records import Array, Row, UInt8Array
+import numpy as np
+
+from uctk.core.records import IGNORE, Array, Row, UInt8Array
 from uctk.data.readers.scan import Geometry
 from uctk.metrics.calibration import BOX_MARGIN, Reliability
 from uctk.metrics.overlap import Confusion, bounds, hd95
@@ -13,11 +15,17 @@ def compare_masks(rows: Sequence[Row], mask: UInt8Array, truth: UInt8Array, geom
     steps = None
     if geometry.spacing:
         steps = (geometry.thickness, *geometry.spacing) if geometry.thickness else geometry.spacing
+    if truth.max() == IGNORE:
+        mask = np.where(truth == IGNORE, np.uint8(IGNORE), mask)
     for label, row in enumerate(rows, start=1):
-        predicted, true = mask == label, truth == label
+        predicted = mask == label
+        true = truth == label
         counts = Confusion.of(predicted, true)
-        row.true_px, row.dice, row.iou = counts.true, counts.dice, counts.iou
-        row.precision, row.recall = counts.precision, counts.recall
+        row.true_px = counts.true
+        row.dice = counts.dice
+        row.iou = counts.iou
+        row.precision = counts.precision
+        row.recall = counts.recall
         row.hd95_px = hd95(predicted, true, (1, 1)) if mask.ndim == 2 else None
         row.hd95_mm = hd95(predicted, true, steps) if steps else None
 
@@ -26,6 +34,7 @@ def count_pixels(probabilities: Array, truth: UInt8Array) -> dict[str, Reliabili
     """Over a whole frame, and inside the box around its true foreground."""
     counts = {"image": Reliability(), "box": Reliability()}
     counts["image"].update(probabilities, truth)
-    if box := bounds(truth, BOX_MARGIN):
+    foreground = truth if truth.max() < IGNORE else (truth > 0) & (truth < IGNORE)
+    if box := bounds(foreground, BOX_MARGIN):
         counts["box"].update(probabilities[:, *box], truth[box])
     return counts

@@ -9,6 +9,7 @@ from PIL import Image
 
 import uctk
 from tests.support import cli, table, write_phantoms
+from uctk.score.results import Results
 
 NUMBERS = ("segment_entropy", "image_entropy", "soft_dice", "predicted_dice", "ood_score", "area_px")
 
@@ -43,6 +44,7 @@ def test_results_resume(version_1, out):
     uctk.score_folder("archive", out, "calibrated.onnx")
     assert_same_rows(rows_of(out), expected)
     assert all(Path(out, row["mask"]).exists() for row in expected.values())
+    assert not list(Path(out).rglob("*.new.*"))
 
 
 def test_a_run_exports_the_same_model(version_1):
@@ -106,3 +108,16 @@ def test_a_project_keeps_its_labels_and_goes_on(version_1):
 def test_a_decisions_table_names_its_images(version_1):
     cli("score", "archive", "--model", "calibrated.onnx", "--files", "decisions.csv", "-o", "decided")
     assert {path for path, _ in rows_of("decided")} == {row["path"] for row in table(Path("decisions.csv"))}
+
+
+def test_finished_results_are_not_scored_again_and_an_edit_in_them_is_kept(version_1):
+    mask = np.array(Image.open("finished/masks/stills/p1.png.png"))
+    Image.fromarray(np.roll(mask, 3, axis=1)).save("finished/masks/stills/p1.png.png")
+    edited = Path("finished/masks/stills/p1.png.png").read_bytes()
+    assert {row.path: row.status for row in Results("finished").rows}["stills/p3.png"] == "review"
+    run = uctk.score_folder("archive", "finished", "calibrated.onnx").run
+    assert (run["scored_now"], run["kept"]) == (0, ["masks/stills/p1.png.png"])
+
+    cli("score", "archive", "--model", "run/model.onnx", "-o", "finished", "--overwrite")
+    assert Path("finished/masks/stills/p1.png.png").read_bytes() == edited
+    assert [path.name for path in Path("finished").rglob("*.new.*")] == ["p1.png.new.png"]

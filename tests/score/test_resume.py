@@ -9,34 +9,10 @@ import sys
 import pytest
 
 import uctk
+from tests.score.victim import VICTIM, victim
 from tests.support import cli, outputs, save, small_phantom, table, write_phantoms, write_video
 from uctk.core import files
 from uctk.score.output import open_output
-
-# Sends itself a signal just before its Nth rename, removal or change to the journal.
-VICTIM = """
-import itertools, os, sys
-import uctk
-from uctk.cli import main
-import sqlite3
-from uctk.score import recorder
-moment, signal = int(sys.argv.pop(1)), int(sys.argv.pop(1))
-events = itertools.count()
-def tick(*_):
-    if next(events) == moment:
-        os.kill(os.getpid(), signal)
-sys.addaudithook(lambda event, _: event in ("os.rename", "os.remove") and tick())
-connect = sqlite3.connect
-def traced(*arguments, **options):
-    database = connect(*arguments, **options)
-    database.set_trace_callback(tick)
-    return database
-sqlite3.connect, recorder._COMMIT_SECONDS = traced, 0.01
-try:
-    main()
-finally:
-    print(next(events))
-"""
 
 
 @pytest.fixture
@@ -45,11 +21,6 @@ def archive(tmp_path):
     write_video(tmp_path / "in/clip.avi", [small_phantom(seed)[0] for seed in range(6)])
     (tmp_path / "in/broken.png").write_bytes(b"no")
     return tmp_path / "in"
-
-
-def victim(moment, sent, *arguments):
-    command = [sys.executable, "-c", VICTIM, str(moment), str(int(sent)), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
 
 def test_a_run_killed_at_any_moment_ends_like_an_unbroken_one(model, archive, tmp_path):

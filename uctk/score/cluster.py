@@ -7,6 +7,7 @@ from typing import Any
 
 from uctk.core.errors import UctkError, first_line, require
 from uctk.core.ownership import scratch_folder
+from uctk.core.privacy import RAY_SWITCHES, environment
 from uctk.data.datasets.item import Item
 from uctk.inference.model import Model
 from uctk.score.job import Job
@@ -50,9 +51,10 @@ def score_on_ray(
     joined = not ray.is_initialized()
     try:
         if joined:
-            ray.init(
-                address=address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
-            )
+            with environment(RAY_SWITCHES):
+                ray.init(
+                    address=address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
+                )
     except (ConnectionError, ValueError, OSError) as error:
         raise UctkError(f"No Ray cluster answers at {address}: {first_line(error)}") from error
     try:

@@ -6,17 +6,20 @@ import cv2
 import numpy as np
 
 from uctk.core.errors import UctkError
-from uctk.core.files import PathLike, check_output, write_image
+from uctk.core.files import PathLike, write_image
+from uctk.core.output_file import check_output, output_file
 from uctk.core.records import Array
 from uctk.data.augment import ARTEFACTS, EFFECTS, WARPS
 from uctk.data.datasets.sample import sample_frames
 from uctk.data.simulate import probe_images
 
-_IMAGES, _SIZE = 2, (192, 192)
+_IMAGES = 2
+_SIZE = (192, 192)
 
 
 def _rows(image: Array, rng: np.random.Generator) -> list[Array]:
-    shown, middle = {"original": image}, np.pad(np.ones((64, 64), np.uint8), 64)  # It stands in for a mask.
+    shown = {"original": image}
+    middle = np.pad(np.ones((64, 64), np.uint8), 64)  # It stands in for a mask.
     shown |= {warp.__name__: warp(image, middle, rng)[0] for group in WARPS.values() for warp in group}
     shown |= {
         effect.__name__: effect(image, rng) for group in (*EFFECTS.values(), *ARTEFACTS) for effect in group
@@ -24,17 +27,22 @@ def _rows(image: Array, rng: np.random.Generator) -> list[Array]:
     tiles = [np.pad(tile[..., 0], ((24, 2), (2, 2))) for tile in shown.values()]
     for name, tile in zip(shown, tiles, strict=True):
         cv2.putText(tile, name.replace("_", " "), (4, 17), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (255,))
-    tiles += [np.zeros_like(tiles[0])] * (len(tiles) % 2)
+    if len(tiles) % 2:
+        tiles.append(np.zeros_like(tiles[0]))
     return [np.hstack(tiles[: len(tiles) // 2]), np.hstack(tiles[len(tiles) // 2 :])]
 
 
 def draw_contact_sheet(source: PathLike | None, output: PathLike, seed: int = 0) -> None:
     """Each augmentation alone, on two images from `source`, or on simulated ones."""
-    check_output(Path(output), ".png", [])
-    if source and Path(output).exists() and Path(output).resolve().is_relative_to(Path(source).resolve()):
+    path = Path(output)
+    if source and path.exists() and path.resolve().is_relative_to(Path(source).resolve()):
         raise UctkError(f"The output {output} is also an input. Choose another name.")
-    images = (
-        sample_frames(source, _IMAGES, 1, _SIZE, seed=seed) if source else probe_images(_IMAGES, 1, _SIZE)
-    )
+    check_output(path, ".png", "augmentations")
+    if source:
+        images = sample_frames(source, _IMAGES, 1, _SIZE, seed=seed)
+    else:
+        images = probe_images(_IMAGES, 1, _SIZE)
     rng = np.random.default_rng(seed)
-    write_image(Path(output), np.vstack([row for image in images for row in _rows(image[0][..., None], rng)]))
+    rows = [row for image in images for row in _rows(image[0][..., None], rng)]
+    with output_file(path, "augmentations"):
+        write_image(path, np.vstack(rows))

@@ -9,9 +9,10 @@ from uctk.core.parallel import Progress, ordered_map, silent
 from uctk.data.simulate import phantom
 from uctk.score.folders import evaluate_folder
 from uctk.score.run import Summary
-from uctk.settings import OutputSettings
+from uctk.settings import GroupSettings, OutputSettings
 
-_SHOWN, _CALIBRATION = range(100, 140), range(1000, 1120)
+_SHOWN = range(100, 140)
+_CALIBRATION = range(1000, 1120)
 
 
 def _simulate(folder: Path, seeds: range, progress: Progress) -> None:
@@ -19,8 +20,9 @@ def _simulate(folder: Path, seeds: range, progress: Progress) -> None:
         degraded = seed % 4 == 0
         image, mask = phantom(seed, degraded)
         name = f"{'degraded' if degraded else 'clean'}/case_{seed}"
-        write_image(folder / f"{name}.png", image)
-        write_image(folder / f"{name}_mask.png", mask * 255)
+        for path, pixels in ((folder / f"{name}.png", image), (folder / f"{name}_mask.png", mask * 255)):
+            if not path.exists():
+                write_image(path, pixels)
 
     for done, _ in enumerate(ordered_map(write, seeds), start=1):
         progress("simulating", done, len(seeds))
@@ -36,7 +38,11 @@ def run_demo(output: PathLike, progress: Progress = silent) -> Summary:
     (simulated / ".demo").touch()
     _simulate(simulated / "images", _SHOWN, progress)
     _simulate(simulated / "calibration", _CALIBRATION, progress)
-    calibrate_model(simulated / "calibration", simulated / "model.onnx", progress=progress)
+    if not (simulated / "model.onnx").exists():
+        patients = GroupSettings(one_per_patient=True)
+        calibrate_model(
+            simulated / "calibration", simulated / "model.onnx", groups=patients, progress=progress
+        )
     return evaluate_folder(
         simulated / "images",
         root,

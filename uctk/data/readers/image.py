@@ -1,21 +1,36 @@
-"""Still images, and the multi-page kind (TIFF, GIF), through Pillow."""
+"""Still images, and the kind with several pages (TIFF, GIF). Pillow reads the headers."""
 
+import io
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import cv2
+import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from uctk.core.errors import InputError
 from uctk.core.records import Array, UInt8Array
-from uctk.data.readers.pixels import check_size, drop_alpha, to_uint8
+from uctk.data.readers.limits import MAX_PIXELS, check_frames, check_size, size_error
+from uctk.data.readers.pixels import Scale, drop_alpha, picture_scale, pool, spread, to_uint8
 from uctk.data.readers.scan import Frame, Geometry, Scan
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif")
-_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF")
-_NATIVE_MODES = ("1", "L", "LA", "RGB", "RGBA", "I", "I;16", "I;16B", "I;16L", "F")
+# Pillow loads all its plugins when it comes to a format that is not among its first five.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000")
+_DEEP_MODES = ("I", "I;16", "I;16B", "I;16L", "F")
+_NATIVE_MODES = ("1", "L", "LA", "RGB", "RGBA", *_DEEP_MODES)
+_SIDEWAYS = (5, 6, 7, 8)
+_READ_AT_ONCE = 4_000_000
+"""Bytes. A file under this size is opened only once."""
+
+# Pillow warns from 89 megapixels on, which is within uctk's own limit.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+# libpng remarks on harmless things, such as colour profiles.
+logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 
 
 @contextmanager
@@ -32,6 +47,21 @@ def pages(picture: Image.Image) -> int:
     return 1 if picture.format == "MPO" else int(getattr(picture, "n_frames", 1))
 
 
+def is_lossy(picture: Image.Image) -> bool:
+    if picture.format == "WEBP":
+        file: Any = picture.fp  # type: ignore[attr-defined]
+        file.seek(0)
+        return b"VP8L" not in file.read(4096)
+    return picture.format in ("JPEG", "MPO") or picture.info.get("compression") in ("jpeg", "tiff_jpeg")
+
+
+def is_deep_colour(picture: Image.Image) -> bool:
+    """Pillow keeps only the high byte of 16-bit colour, which leaves 4 bits of a 12-bit picture."""
+    tiles = picture.tile  # type: ignore[attr-defined]
+    deep = picture.format in ("PNG", "TIFF") and any(";16" in str(tile.args) for tile in tiles)
+    return deep and picture.mode in ("RGB", "RGBA")
+
+
 def stored_pixels(picture: Image.Image) -> Array:
     """The current page, upright, with palettes looked up, at its own depth and with its alpha."""
     check_size(picture.height, picture.width)
@@ -43,36 +73,82 @@ def stored_pixels(picture: Image.Image) -> Array:
     return np.asarray(picture)
 
 
-def _pixels(picture: Image.Image) -> UInt8Array:
-    pixels = to_uint8(stored_pixels(picture))
-    return drop_alpha(pixels) if picture.mode != "RGB" and pixels.shape[2:] in ((2,), (4,)) else pixels
+def _opaque(pixels: UInt8Array) -> UInt8Array:
+    return drop_alpha(pixels) if pixels.shape[2:] in ((2,), (4,)) else pixels
 
 
-def _read_still(path: Path) -> UInt8Array:
-    with open_image(path) as picture:
-        deep = any(";16" in str(tile.args) for tile in picture.tile)  # type: ignore[attr-defined]
-        if not (deep and picture.mode == "RGB" and picture.format != "BMP"):
-            return _pixels(picture)
-    # Pillow keeps only the high byte of 16-bit colour, which leaves 4 bits of a 12-bit picture.
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
-    if pixels is None:
-        raise OSError("the image data is damaged or truncated")
-    return to_uint8(pixels[..., ::-1])  # OpenCV 4.12's own RGB mode garbles 16-bit TIFF.
+def _decode_deep_colour(data: bytes, has_alpha: bool) -> UInt8Array:
+    coded = np.frombuffer(data, np.uint8)
+    stored = cv2.imdecode(
+        coded, cv2.IMREAD_UNCHANGED if has_alpha else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+    )
+    if stored is None:
+        raise InputError("the image data is damaged or truncated")
+    pixels = to_uint8(stored[..., 2::-1])  # OpenCV 4.12's own RGB mode garbles 16-bit TIFF.
+    return drop_alpha(np.dstack([pixels, to_uint8(stored[..., 3])])) if has_alpha else pixels
+
+
+def _decode_still(data: bytes) -> UInt8Array:
+    with Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
+        if is_deep_colour(picture):
+            return _decode_deep_colour(data, picture.mode == "RGBA")
+        return _opaque(to_uint8(stored_pixels(picture)))
+
+
+def _plain_format(picture: Image.Image, orientation: int) -> str | None:
+    """PNG or JPEG, if imagecodecs gives the same pixels as Pillow for it. It is faster."""
+    if orientation != 1 or picture.mode not in ("L", "RGB", "RGBA") or "transparency" in picture.info:
+        return None
+    if picture.format == "PNG" and picture.tile[0].args == picture.mode:  # type: ignore[attr-defined]
+        return "PNG"
+    return "JPEG" if picture.format == "JPEG" else None
+
+
+def _load_still(path: Path, unused: list[bytes], plain_format: str | None) -> UInt8Array:
+    data = unused.pop() if unused else path.read_bytes()
+    # libjpeg makes up the rows that a truncated file lacks. Pillow says so.
+    if plain_format == "JPEG" and data.endswith(b"\xff\xd9"):
+        return imagecodecs.jpeg8_decode(data)
+    if plain_format == "PNG" and data.endswith(b"IEND\xaeB`\x82"):
+        return _opaque(imagecodecs.png_decode(data))
+    return _decode_still(data)
+
+
+def _page(picture: Image.Image, index: int) -> Array:
+    picture.seek(index)
+    return stored_pixels(picture)
+
+
+def _show_page(scale: Scale, stored: Array) -> UInt8Array:
+    return _opaque(scale(stored))
 
 
 def _read_pages(path: Path, stride: int) -> Iterator[Frame]:
     with open_image(path) as picture:
-        for index in range(0, pages(picture), stride):
-            picture.seek(index)
-            yield Frame(index, _pixels(picture).view)
+        count = pages(picture)
+        scale: Scale = to_uint8
+        if picture.mode in _DEEP_MODES:
+            scale = picture_scale(pool(_page(picture, index) for index in spread(count)))
+        for index in range(0, count, stride):
+            yield Frame(index, partial(_show_page, scale, _page(picture, index)))
 
 
 def read(path: Path) -> Scan:
-    with open_image(path) as picture:
-        shape = picture.height, picture.width
-        # Pillow turns a TIFF's size itself. Image.getexif, unlike PNG's own, decodes nothing.
-        turned = Image.Image.getexif(picture).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        geometry = Geometry(shape[::-1] if turned and picture.format != "TIFF" else shape)
-        if pages(picture) > 1:
-            return Scan("clip", geometry, partial(_read_pages, path))
-    return Scan("image", geometry, lambda stride: iter([Frame(0, partial(_read_still, path))]))
+    with path.open("rb") as file:
+        start = file.read(_READ_AT_ONCE)
+        whole = len(start) < _READ_AT_ONCE
+        with Image.open(io.BytesIO(start) if whole else file, formats=_FORMATS) as picture:
+            height, width = picture.height, picture.width
+            if height * width > MAX_PIXELS:
+                raise size_error(height, width)
+            # Image.getexif, unlike PNG's own, decodes nothing.
+            orientation = Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1)
+            turned = orientation in _SIDEWAYS and picture.format != "TIFF"  # Pillow turns a TIFF's size.
+            geometry = Geometry((width, height) if turned else (height, width))
+            plain_format = _plain_format(picture, orientation)
+            count = pages(picture)
+    if count > 1:
+        check_frames(count)
+        return Scan("clip", geometry, partial(_read_pages, path), length=count)
+    frame = Frame(0, partial(_load_still, path, [start] if whole else [], plain_format))
+    return Scan("image", geometry, lambda stride: iter([frame]))

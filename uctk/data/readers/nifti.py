@@ -1,86 +1,85 @@
-"""NIfTI volumes, through nibabel. Arrays here are (slices, rows, columns), however stored."""
+"""NIfTI files, through nibabel."""
 
 import math
-from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import nibabel
 import numpy as np
-from nibabel import orientations
+from numpy.lib.recfunctions import structured_to_unstructured
 
 from uctk.core.errors import InputError
 from uctk.core.records import Array
-from uctk.data.readers.pixels import check_size, normalise
-from uctk.data.readers.scan import Frame, Geometry, Scan
+from uctk.data.readers.volume_file import VolumeFile
+from uctk.data.readers.voxel_grid import Storage
 
-MAX_VOXELS = 1_000_000_000
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
-# The directions of slices, rows and columns, by the world axis along which slices are thickest.
-_LAYOUTS = ("LIP", "PIL", "SPL")
+
+
+def save(affine: Array, values: Array, path: Path, description: str) -> None:
+    """For a volume that came from another format. `affine` is in the scanner's RAS millimetres."""
+    image = nibabel.Nifti1Image(values, affine)
+    image.set_sform(affine, "scanner")
+    image.set_qform(affine, "scanner")
+    image.header.set_xyzt_units("mm")
+    image.header["descrip"] = description.encode()
+    nibabel.save(image, path)
+
+
+def _save_like(source: Any, values: Array, path: Path, description: str) -> None:
+    image = type(source)(values, source.affine)
+    image.set_sform(*source.get_sform(coded=True))
+    image.set_qform(*source.get_qform(coded=True))
+    image.header.set_xyzt_units(source.header.get_xyzt_units()[0])
+    image.header["descrip"] = description.encode()
+    nibabel.save(image, path)
+
+
+def _load(image: Any, shape: tuple[int, ...]) -> Array:
+    values = np.asarray(image.dataobj)
+    return (structured_to_unstructured(values) if values.dtype.names else values).reshape(shape)
+
+
+def open_file(path: Path) -> VolumeFile:
+    image = cast(Any, nibabel.load(path))
+    dtype = image.get_data_dtype()
+    if dtype.kind == "c":
+        raise InputError("its voxels are complex numbers. Store their magnitude")
+    shape = (*image.shape, 1, 1)[:3]
+    depth = math.prod(image.shape[3:])
+    samples = len(dtype.names or "1")
+    value_bytes = dtype.itemsize // samples
+    if image.shape[3:] == (1, 3) and dtype == np.uint8:  # How ITK stores RGB: as a vector.
+        depth, samples = 1, 3
+    millimetres = _MILLIMETRES.get(image.header.get_xyzt_units()[0], 1.0)
+    affine = np.diag([millimetres, millimetres, millimetres, 1]) @ image.affine
+    return VolumeFile(
+        path,
+        Storage(shape, affine, partial(_save_like, image)),
+        depth,
+        samples,
+        partial(_load, image, (*shape, depth, samples)),
+        value_bytes,
+        path.stat().st_size,
+        image.header["descrip"].item().decode(errors="replace"),
+    )
 
 
 class Volume:
-    """A file's header, and the way between its storage order and slices."""
+    """Until its callers have moved to `Scan.grid`."""
 
     def __init__(self, path: Path) -> None:
-        self.image = cast(Any, nibabel.load(path))
-        shape = self.image.shape
-        if math.prod(shape) > MAX_VOXELS:
-            raise InputError(f"the volume has {math.prod(shape)} voxels, over the limit of {MAX_VOXELS}")
-        self.stored_shape = (*shape, 1, 1)[:3]
-        self.channels = math.prod(shape[3:])
-        self.stored = orientations.io_orientation(self.image.affine)
-        steps = nibabel.affines.voxel_sizes(self.image.affine)
-        world_steps = steps[np.argsort(self.stored[:, 0])]
-        across = int(world_steps.argmax()) if world_steps.max() > 1.2 * world_steps[2] else 2
-        if self.stored_shape[2] == 1:
-            across = int(self.stored[2, 0])
-        self.sliced = orientations.axcodes2ornt(tuple(_LAYOUTS[across]))
-        self.turn = orientations.ornt_transform(self.stored, self.sliced)
-        order = np.argsort(self.turn[:, 0])
-        self.shape = tuple(self.stored_shape[axis] for axis in order)
-        self.steps = steps[order] * _MILLIMETRES.get(self.image.header.get_xyzt_units()[0], 1.0)
-        self.affine = self.image.affine @ orientations.inv_ornt_aff(self.turn, self.stored_shape)
+        from uctk.data.readers.voxel_grid import VoxelGrid
+
+        self.file = open_file(path)
+        self.grid = VoxelGrid.anatomical(self.file.storage)
+        self.steps = np.array(self.grid.steps)
+        self.as_stored = self.grid.as_stored
+        self.write_like = self.grid.write
 
     def voxels(self) -> Array:
-        """(slices, rows, columns, channels)"""
-        values = np.asarray(self.image.dataobj).reshape(*self.stored_shape, self.channels)
-        return np.asarray(orientations.apply_orientation(values, self.turn))
+        return self.grid.as_slices(self.file.load())[..., 0]
 
     def check_same_grid(self, other: "Volume", role: str) -> None:
-        if other.shape != self.shape:
-            raise InputError(f"{role} has shape {other.stored_shape}, the volume {self.stored_shape}")
-        if not np.allclose(other.affine, self.affine, atol=self.steps.min() / 2):
-            raise InputError(f"{role} lies elsewhere in space than the volume: their affines differ")
-
-    def as_stored(self, slices: Array) -> Array:
-        back = orientations.ornt_transform(self.sliced, self.stored)
-        return np.asarray(orientations.apply_orientation(slices, back))
-
-    def write_like(self, slices: Array, path: Path) -> None:
-        """Write in this volume's order and affine. The header's free text is not copied."""
-        result = type(self.image)(self.as_stored(slices), self.image.affine)
-        result.set_sform(*self.image.get_sform(coded=True))
-        result.set_qform(*self.image.get_qform(coded=True))
-        result.header.set_xyzt_units(self.image.header.get_xyzt_units()[0])
-        nibabel.save(result, path)
-
-
-def _slices(volumes: Sequence[Volume], stride: int) -> Iterator[Frame]:
-    channels = [normalise(c) for volume in volumes for c in np.moveaxis(volume.voxels(), 3, 0)]
-    for index in range(volumes[0].shape[0]):
-        yield Frame(index, partial(np.stack, [channel[index] for channel in channels], axis=-1))
-
-
-def read(paths: Sequence[Path]) -> Scan:
-    """One volume, from one file or from a file for each channel."""
-    volumes = [Volume(path) for path in paths]
-    first = volumes[0]
-    for path, other in zip(paths[1:], volumes[1:], strict=True):
-        first.check_same_grid(other, f"the channel {path.name}")
-    check_size(*first.shape[1:])
-    thickness, row, column = first.steps.tolist()
-    geometry = Geometry((first.shape[1], first.shape[2]), None, (row, column), thickness)
-    return Scan("volume", geometry, partial(_slices, volumes), sum(v.channels for v in volumes))
+        self.grid.check_same(other.grid, role)

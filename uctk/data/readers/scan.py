@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from uctk.core.records import Box, UInt8Array
 
+if TYPE_CHECKING:
+    from uctk.data.readers.voxel_grid import VoxelGrid
+
 Kind = Literal["image", "clip", "volume"]
+Format = Literal["image", "video", "dicom", "nifti", "metaimage", "nrrd", "unsupported"]
 
 
 @dataclass(frozen=True)
@@ -40,3 +44,9 @@ class Scan:
     """Modalities of a volume. None for a picture, which may be grey or RGB."""
     patient: str | None = field(default=None, repr=False)
     """Keeps a patient on one side of a split. It is never written anywhere."""
+    length: int | None = 1
+    """Frames or slices, as the header states. A video may state none, or more than it shows."""
+    grid: "VoxelGrid | None" = field(default=None, repr=False)
+    """Where its voxels lie in space and in the file. Every volume has one."""
+    format: Format = "image"
+    """What the file turned out to be, whatever its name says."""

@@ -1,65 +1,106 @@
-"""Video files, streamed through OpenCV's FFmpeg."""
+"""Whatever FFmpeg plays, streamed through PyAV, whose wheel brings its own FFmpeg."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from typing import BinaryIO
 
-import cv2
+import av
 import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 
 from uctk.core.errors import InputError
-from uctk.core.records import Array, UInt8Array
-from uctk.data.readers.pixels import check_size
+from uctk.core.records import UInt8Array
+from uctk.data.readers.containers import is_truncated
+from uctk.data.readers.limits import MAX_PIXELS, check_frames, check_size
 from uctk.data.readers.scan import Frame, Geometry, Scan
 
-SUFFIXES = (".mp4", ".avi", ".mov", ".m4v")
-MAX_FRAMES = 1_000_000
-_SLACK_SECONDS = 0.25
+Opener = Callable[[], BinaryIO]
 
-
-def check_frames(count: int) -> None:
-    if count > MAX_FRAMES:
-        raise InputError(f"the clip has {count} frames, over the limit of {MAX_FRAMES}")
+_OPTIONS = {
+    "protocol_whitelist": "none",  # A playlist with a video's name must not open other files or addresses.
+    "max_pixels": str(MAX_PIXELS),
+}
 
 
 @contextmanager
-def _capture(path: Path) -> Iterator[cv2.VideoCapture]:
-    # A file object, not a name: FFmpeg reads patterns and protocols into names.
-    with path.open("rb") as file:
-        capture = cv2.VideoCapture(file, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])  # type: ignore[call-overload]
+def _open(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    try:
+        container = av.open(file, "r", options=_OPTIONS)
+    except (av.FFmpegError, OSError) as error:
+        cause = "it is truncated" if is_truncated(file) else "it is empty, damaged or not a video"
+        raise InputError(f"the video cannot be opened: {cause}") from error
+    with container:
+        stream = container.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+            raise InputError("the file has no video that FFmpeg can decode")
+        stream.codec_context.thread_count = 1  # Frames are spread over the cores later.
+        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        yield container, stream
+
+
+def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame | None]:
+    """None for each frame that is damaged, or that builds on a damaged one."""
+    started = False  # A clip that was cut without re-encoding may begin with parts of earlier frames.
+    damaged = False
+    for packet in container.demux(stream):
         try:
-            if not capture.isOpened():
-                raise InputError("the video cannot be opened: it is damaged or its codec is unknown")
-            yield capture
-        finally:
-            capture.release()
+            frames = packet.decode()
+        except av.FFmpegError:
+            damaged = started
+            if started:
+                yield None
+            continue
+        for frame in frames:
+            assert isinstance(frame, av.VideoFrame)
+            damaged = frame.is_corrupt or (damaged and not frame.key_frame)
+            started = started or not damaged
+            if started:
+                yield None if damaged else frame
 
 
-def _rgb(pixels: Array) -> UInt8Array:
-    return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), np.uint8)
+class _Converter(threading.local):
+    """Setting up a conversion costs more than running it, so each worker keeps its own."""
+
+    def __init__(self) -> None:
+        self.reformatter = VideoReformatter()
+
+    def rgb(self, frame: av.VideoFrame | None) -> UInt8Array:
+        if frame is None:
+            raise InputError("this frame of the video is damaged")
+        pixels = self.reformatter.reformat(frame, format="rgb24", interpolation="BICUBIC", threads=1)
+        return np.ascontiguousarray(np.rot90(pixels.to_ndarray(), _quarter_turns(frame)), np.uint8)
 
 
-def _frames(path: Path, stride: int) -> Iterator[Frame]:
-    with _capture(path) as capture:
-        stated, rate = capture.get(cv2.CAP_PROP_FRAME_COUNT), capture.get(cv2.CAP_PROP_FPS)
-        count, reached = 0, 0.0
-        while capture.grab():
-            reached = capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
-            if count % stride == 0:
-                yield Frame(count, partial(_rgb, capture.retrieve()[1]))
-            count += 1
-            check_frames(count)
-    # Sound files can state more frames than they show (dropped frames), but then the times agree.
-    short = count < stated and rate > 0 and reached < (stated - 1) / rate - _SLACK_SECONDS
-    if short or not count:
-        raise InputError(f"the video ends after {count} of its {stated:.0f} frames")
+def _quarter_turns(frame: av.VideoFrame) -> int:
+    return round(frame.rotation / 90)
 
 
-def read(path: Path) -> Scan:
-    with _capture(path) as capture:
-        height = int(capture.get(cv2.CAP_PROP_FRAME_HEIGHT))
-        width = int(capture.get(cv2.CAP_PROP_FRAME_WIDTH))
-        check_size(height, width)
-        check_frames(int(capture.get(cv2.CAP_PROP_FRAME_COUNT)))
-    return Scan("clip", Geometry((height, width)), partial(_frames, path))
+def frames(open_file: Opener, stride: int) -> Iterator[Frame]:
+    converter = _Converter()
+    count = 0
+    with open_file() as file:
+        with _open(file) as (container, stream):
+            stated = stream.frames
+            for count, frame in enumerate(_decode(container, stream), start=1):
+                check_frames(count)
+                if (count - 1) % stride == 0:
+                    yield Frame(count - 1, partial(converter.rgb, frame))
+        if is_truncated(file):
+            total = f"of its {stated} " if stated > count else ""
+            raise InputError(f"the video is truncated: it ends after {count} {total}frames")
+
+
+def read(open_file: Opener) -> Scan:
+    with open_file() as file, _open(file) as (container, stream):
+        check_frames(stream.frames)
+        codec = stream.codec_context
+        if codec.height and codec.width:
+            check_size(codec.height, codec.width)
+        first = next(_decode(container, stream), None)  # Only a frame says how it is turned.
+        if first is None:
+            raise InputError("no frame of the video can be decoded: it is damaged or truncated")
+        shape = (first.width, first.height) if _quarter_turns(first) % 2 else (first.height, first.width)
+        return Scan("clip", Geometry(shape), partial(frames, open_file), length=stream.frames or None)

@@ -131,7 +131,7 @@ def test_int8_is_symmetric_and_leaves_the_shared_part_alone(reduced):
 
 def test_a_newer_format_is_refused(model, tmp_path):
     file = ModelFile.read(model)
-    ModelFile(file.proto, replace(file.spec, format_version=2)).write(tmp_path / "m.onnx")
+    ModelFile(file.proto, replace(file.spec, format_version=3)).write(tmp_path / "m.onnx")
     with pytest.raises(uctk.UctkError, match="Upgrade uctk"):
         uctk.load(tmp_path / "m.onnx")
 

@@ -32,12 +32,14 @@ def engine(model: Path | None, passes: int | None, batch_size: int | None) -> No
 @options.settings(settings=BenchSettings)
 def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -> None:
     """Time uctk beside the usual ways of running dropout passes."""
-    from uctk.core.files import check_output, write_json
+    from uctk.core.files import write_json
+    from uctk.core.output_file import check_output, output_file
     from uctk.tools.bench.figure import benchmark_figure
     from uctk.tools.bench.run import benchmark
 
     if json_file:
-        check_output(json_file, ".json", [])
+        check_output(json_file, ".json", "bench")
+        check_output(json_file.with_suffix(".png"), ".png", "bench")
     found = benchmark(model, settings, Bar())
     machine, gpu = found["machine"], found["machine"]["gpu"] if found["device"] == "cuda" else None
     title = (
@@ -65,12 +67,14 @@ def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -
     if skipped := found["skipped_for_time"]:
         say(f"{len(skipped)} setting(s) passed --time-limit.")
     if json_file:
-        write_json(json_file, found)
+        with output_file(json_file, "bench"):
+            write_json(json_file, found)
         speeds = {
             f"{r['name']}, batch {r['batch']}, S={r['passes']}": r["images_per_second"]
             for r in found["latency"]
         }
-        benchmark_figure(speeds, title, json_file.with_suffix(".png"))
+        with output_file(json_file.with_suffix(".png"), "bench"):
+            benchmark_figure(speeds, title, json_file.with_suffix(".png"))
 
 
 @click.command()

@@ -1,6 +1,7 @@
 """The model file: one ONNX graph with its spec in the metadata."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,11 @@ from uctk.core.spec import Spec
 
 BUNDLED = Path(__file__).parents[1] / "models" / "breast-lesion.onnx"
 _SPEC_KEY = "uctk"
+_CHECKSUM_KEY = "uctk.sha256"
+
+
+def _metadata(proto: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in proto.metadata_props}
 
 
 @dataclass
@@ -31,12 +37,30 @@ class ModelFile:
             proto = onnx.load_model_from_string(path.read_bytes())
         except DecodeError as error:
             raise UctkError(
-                f"{path} is not an ONNX file, or is cut short. A checkpoint needs `uctk export` first."
+                f"{path} is not an ONNX file, or is damaged or cut short. "
+                "A checkpoint needs `uctk export` first."
             ) from error
-        metadata = {entry.key: entry.value for entry in proto.metadata_props}
+        metadata = _metadata(proto)
         if _SPEC_KEY not in metadata:
             raise UctkError(f"{path} is not a uctk model. Make one with `uctk export`.")
-        return ModelFile(proto, Spec.from_json(metadata[_SPEC_KEY], path))
+        file = ModelFile(proto, Spec.from_json(metadata[_SPEC_KEY], path))
+        if not file._is_intact(metadata):
+            remedy = "Reinstall uctk." if path == BUNDLED else "Copy it again, or export it again."
+            raise UctkError(f"The model {path} is damaged: it does not match the hash stored in it. {remedy}")
+        return file
+
+    def _is_intact(self, metadata: dict[str, str]) -> bool:
+        if _CHECKSUM_KEY in metadata or json.loads(metadata[_SPEC_KEY])["format_version"] > 1:
+            return metadata.get(_CHECKSUM_KEY) == self._checksum(metadata[_SPEC_KEY])
+        # Version 1 has no checksum, but a calibration names the graph that it was made for.
+        return self.spec.calibration is None or self.spec.calibration.graph_hash == self.graph_hash
+
+    def _checksum(self, spec_json: str) -> str:
+        """Of the weights, the nodes and the spec, and of the names and shapes that join them."""
+        graph = self.proto.graph
+        tensors = [(tensor.name, tensor.data_type, list(tensor.dims)) for tensor in graph.initializer]
+        ends = [value.SerializeToString(deterministic=True) for value in (*graph.input, *graph.output)]
+        return hashlib.sha256(repr((self.graph_hash, spec_json, tensors, ends)).encode()).hexdigest()
 
     @property
     def is_detector(self) -> bool:
@@ -56,9 +80,14 @@ class ModelFile:
     @cached_property
     def hash(self) -> str:
         """Changes with anything that changes results."""
-        return hashlib.sha256((self.graph_hash + self.spec.to_json()).encode()).hexdigest()
+        # The spec counts as it was stored, so that fields added to Spec since leave the hash alone.
+        text = _metadata(self.proto).get(_SPEC_KEY)
+        if text is None or Spec.from_json(text, "The model") != self.spec:
+            text = self.spec.to_json()
+        return hashlib.sha256((self.graph_hash + text).encode()).hexdigest()
 
     def write(self, path: Path) -> None:
-        onnx.helper.set_model_props(self.proto, {_SPEC_KEY: self.spec.to_json()})
+        text = self.spec.to_json()
+        onnx.helper.set_model_props(self.proto, {_SPEC_KEY: text, _CHECKSUM_KEY: self._checksum(text)})
         with atomic(path, durable=True) as partial:
             partial.write_bytes(self.proto.SerializeToString())

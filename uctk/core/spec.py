@@ -8,10 +8,16 @@ from uctk.core.calibration import Calibration
 from uctk.core.errors import UctkError
 from uctk.core.versions import Record, check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 DropoutSites = Literal["bottleneck", "skips", "segnet"]
 Precision = Literal["fp32", "fp16", "int8"]
+Resize = Literal["area", "bilinear", "bicubic", "nearest", "pool"]
+Padding = Literal["none", "centre", "corner"]
+Normalise = Literal["fixed", "zscore", "minmax"]
+Step = Literal["pad", "clahe", "normalise"]
+
+CLAHE_LIMIT = 2.0
 
 
 def default_classes(count: int) -> tuple[str, ...]:
@@ -25,8 +31,34 @@ def imagenet_statistics(channels: int) -> tuple[tuple[float, ...], tuple[float, 
     return (0.449,) * channels, (0.226,) * channels
 
 
+class Preprocessing(Record, frozen=True):
+    """How a frame is prepared, before a member's mean and std. The order is resize, pad, CLAHE, normalise."""
+
+    resize: Resize = "area"
+    """OpenCV's filters, and `pool` for torch's adaptive average pooling."""
+    antialias: bool = False
+    """Pillow's filters in their place. They widen when they shrink an image."""
+    pad: Padding = "none"
+    """Where a frame that keeps its aspect ratio lies. The rest is zero."""
+    clahe: float = 0
+    """The clip limit, on 8x8 tiles. 0 for none."""
+    normalise: Normalise = "fixed"
+    """`zscore` and `minmax` use each image's own statistics."""
+    bgr: bool = False
+    before_resize: tuple[Step, ...] = ()
+    """Steps that act on the frame at its own size."""
+
+
+class NetworkInput(Record, frozen=True):
+    """The image that one network is given."""
+
+    channels: int
+    size: tuple[int, int]
+    preprocessing: Preprocessing
+
+
 class Member(Record, frozen=True):
-    """One smp network, with the normalisation of its input on a scale of 0 to 1."""
+    """One network, with the mean and std of its input on a scale of 0 to 1."""
 
     arch: str
     encoder: str
@@ -35,6 +67,8 @@ class Member(Record, frozen=True):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     options: dict[str, Any] = {}
+    input: NetworkInput | None = None
+    """Only in an ensemble whose members differ in it."""
 
 
 class EarlyExit(Record, frozen=True):
@@ -54,9 +88,10 @@ class Spec(Record, frozen=True, kw_only=True):
     """Names of the foreground classes. Label 0 is background and label k is classes[k - 1]."""
     channels: int
     size: tuple[int, int]
-    """Height and width of the model's grid."""
+    """The input size: height and width."""
     spacing: float | None = None
-    """Millimetres per grid pixel. If set, scans of known spacing are cropped, not stretched."""
+    """Millimetres per input pixel. If set, scans of known spacing are cropped, not stretched."""
+    preprocessing: Preprocessing = Preprocessing()
     dropout: float
     dropout_sites: DropoutSites = "bottleneck"
     dropout_width: int = 0
@@ -69,13 +104,60 @@ class Spec(Record, frozen=True, kw_only=True):
     calibration: Calibration | None = None
     early_exit: EarlyExit | None = msgspec.field(default=None, name="shortcut")
     adaptive_calibration: Calibration | None = None
-    """The fit for runs that take the short cut."""
+    """The fit for runs that exit early."""
+    training_images: bytes = b""
+    """Hashes of the images that it was trained on, of one width, end to end."""
     provenance: dict[str, Any] = {}
 
     @property
     def views(self) -> int:
         """Passes that each dropout draw yields."""
         return len(self.members) * (2 if self.flips else 1)
+
+    @property
+    def draws(self) -> int:
+        return self.passes
+
+    def with_draws(self, draws: int) -> "Spec":
+        return msgspec.structs.replace(self, passes=draws)
+
+    def draws_for(self, passes: int | None) -> int:
+        """The dropout draws that give so many passes in all, or the next number that can be run."""
+        return self.draws if passes is None else -(-passes // self.views)
+
+    @property
+    def inputs(self) -> list[NetworkInput]:
+        """The distinct images that the members are given."""
+        shared = NetworkInput(self.channels, self.size, self.preprocessing)
+        return list(dict.fromkeys(member.input or shared for member in self.members))
+
+    @property
+    def input_planes(self) -> list[tuple[int, int | None]]:
+        """Where each of `inputs` lies in the graph's `image`: its first plane, and its content plane.
+
+        Their planes are stacked, each image in the top left corner. The maps of padded images cannot be
+        pooled with those of others as they are. So in an ensemble whose inputs differ, a padded image is
+        followed by a plane that starts with the left, top, width and height of its content.
+        """
+        inputs, first = self.inputs, 0
+        planes: list[tuple[int, int | None]] = []
+        for wanted in inputs:
+            has_content_plane = len(inputs) > 1 and wanted.preprocessing.pad != "none"
+            planes.append((first, first + wanted.channels if has_content_plane else None))
+            first += wanted.channels + int(has_content_plane)
+        return planes
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        """Of one image in the graph's `image`."""
+        content_planes = sum(plane is not None for _, plane in self.input_planes)
+        return sum(wanted.channels for wanted in self.inputs) + content_planes, *self.size
+
+    @property
+    def input_type(self) -> Literal["uint8", "float32"]:
+        normalised = any(wanted.preprocessing.normalise != "fixed" for wanted in self.inputs)
+        has_content_planes = any(plane is not None for _, plane in self.input_planes)
+        return "float32" if normalised or has_content_planes else "uint8"
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -85,6 +167,9 @@ class Spec(Record, frozen=True, kw_only=True):
         try:
             version = msgspec.json.decode(text, type=dict).get("format_version")
             check_version(version, FORMAT_VERSION, source)
-            return msgspec.json.decode(text, type=Spec)
+            # Version 2 only added fields, and their defaults are what version 1 did.
+            return msgspec.structs.replace(
+                msgspec.json.decode(text, type=Spec), format_version=FORMAT_VERSION
+            )
         except msgspec.DecodeError as error:
             raise UctkError(f"{source} has damaged metadata: {error}") from error

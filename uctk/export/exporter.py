@@ -9,8 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from uctk.core.errors import UctkError
-from uctk.core.files import PathLike, check_output
+from uctk.core.files import PathLike
 from uctk.core.model_file import ModelFile
+from uctk.core.output_file import check_output, output_file
 from uctk.core.records import UInt8Array
 from uctk.core.spec import Precision, Spec
 from uctk.data.datasets.sample import sample_frames
@@ -49,14 +50,8 @@ def convert(exact: ModelFile, graph: PooledGraph, precision: Precision, calibrat
     return ModelFile(quantise(exact, calibration) if precision == "int8" else trace(graph, spec), spec)
 
 
-def export_model(
-    checkpoints: PathLike | Sequence[PathLike], output: PathLike, settings: ExportSettings = ExportSettings()
-) -> Exported:
-    """Write one model from a checkpoint, or an ensemble from several. A failed check writes nothing."""
-    paths = (
-        [Path(checkpoints)] if isinstance(checkpoints, str | os.PathLike) else list(map(Path, checkpoints))
-    )
-    check_output(Path(output), ".onnx", paths)
+def build_model(paths: Sequence[Path], settings: ExportSettings = ExportSettings()) -> ModelFile:
+    """A model that has passed its checks, not yet written."""
     if settings.precision == "int8" and not settings.images:
         raise UctkError("int8 needs typical images to calibrate on. Give their folder with --images.")
     spec, networks = assemble([c for path in paths for c in checkpoint.read(path)], settings)
@@ -79,5 +74,18 @@ def export_model(
         measure_early_exit(model, spec.passes, images) if settings.images and spec.passes > 1 else None
     )
     model.spec = replace(model.spec, early_exit=early_exit, provenance=spec.provenance | checks)
-    model.write(Path(output))
+    return model
+
+
+def export_model(
+    checkpoints: PathLike | Sequence[PathLike], output: PathLike, settings: ExportSettings = ExportSettings()
+) -> Exported:
+    """Write one model from a checkpoint, or an ensemble from several. A failed check writes nothing."""
+    paths = (
+        [Path(checkpoints)] if isinstance(checkpoints, str | os.PathLike) else list(map(Path, checkpoints))
+    )
+    check_output(Path(output), ".onnx", "export", paths)
+    model = build_model(paths, settings)
+    with output_file(Path(output), "export"):
+        model.write(Path(output))
     return Exported(Path(output), model.spec)

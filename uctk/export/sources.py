@@ -1,5 +1,6 @@
 """Works out what a checkpoint is, from its own records, its weights and the user's settings."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Sequence
@@ -11,7 +12,9 @@ from msgspec.structs import replace
 from uctk import __version__
 from uctk.core.errors import UctkError, some
 from uctk.core.files import sha256
-from uctk.core.spec import Member, Spec, default_classes, imagenet_statistics
+from uctk.core.model_file import ModelFile
+from uctk.core.spec import Member, Preprocessing, Spec, default_classes, imagenet_statistics
+from uctk.data.datasets.seen import merge_hashes
 from uctk.nn.checkpoint import Checkpoint, Weights
 from uctk.nn.network import ARCHITECTURES, Network, build_smp
 from uctk.settings import ExportSettings
@@ -120,6 +123,21 @@ def _agreed(checkpoints: Sequence[Checkpoint], name: str) -> Any:
     return values.pop() if values else None
 
 
+def _were_flipped(checkpoints: Sequence[Checkpoint]) -> bool:
+    """Whether all come from runs whose model has flips. In version 1 only that model says so."""
+
+    def was_flipped(checkpoint: Checkpoint) -> bool:
+        beside = checkpoint.path.with_name("model.onnx")
+        if checkpoint.spec and not checkpoint.spec.flips and beside.is_file():
+            with contextlib.suppress(UctkError):
+                spec = ModelFile.read(beside).spec
+                hashes = [source["sha256"] for source in spec.provenance.get("checkpoints", [])]
+                return spec.flips and sha256(checkpoint.path) in hashes
+        return bool(checkpoint.spec and checkpoint.spec.flips)
+
+    return all(map(was_flipped, checkpoints))
+
+
 def assemble(checkpoints: Sequence[Checkpoint], settings: ExportSettings) -> tuple[Spec, list[Network]]:
     """The spec of the model to export, and its plain networks with their weights."""
     members = tuple(_member(checkpoint, settings) for checkpoint in checkpoints)
@@ -134,6 +152,7 @@ def assemble(checkpoints: Sequence[Checkpoint], settings: ExportSettings) -> tup
     rate = DEFAULT_DROPOUT if rate is None else rate
     if not rate and (settings.passes or 1) > 1:
         raise UctkError("Without dropout all passes are the same. Give --dropout, or leave out --passes.")
+    flips = _were_flipped(checkpoints) if settings.flips is None else settings.flips
     spec = Spec(
         members=members,
         classes=classes,
@@ -142,8 +161,10 @@ def assemble(checkpoints: Sequence[Checkpoint], settings: ExportSettings) -> tup
         spacing=_agreed(checkpoints, "spacing"),
         dropout=rate,
         dropout_sites=settings.dropout_sites or _agreed(checkpoints, "dropout_sites") or "bottleneck",
-        passes=(settings.passes or DEFAULT_PASSES) if rate else 1,
-        flips=settings.flips,
+        passes=(settings.passes or DEFAULT_PASSES // (2 if flips else 1)) if rate else 1,
+        flips=flips,
+        preprocessing=_agreed(checkpoints, "preprocessing") or Preprocessing(),
+        training_images=merge_hashes(*(c.spec.training_images for c in checkpoints if c.spec)),
         seed=settings.seed,
         provenance={
             "exported_with": f"uctk {__version__}",

@@ -106,7 +106,7 @@ def decide(
     obstacle: str = "",
 ) -> EarlyExit | None:
     """The short cut, if it was asked for and is safe. `pilot` measures it where the model has no record."""
-    spec, passes = model.spec, settings.passes or model.spec.passes
+    spec, passes = model.spec, model.spec.draws_for(settings.passes)
     if not settings.adaptive or passes == 1:
         return None
     early_exit = spec.early_exit if spec.early_exit and spec.early_exit.passes == passes else None

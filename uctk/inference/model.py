@@ -1,5 +1,6 @@
 """A model file on a backend."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -8,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from uctk.core.calibration import Calibration
 from uctk.core.errors import InputError, UctkError
 from uctk.core.files import PathLike
 from uctk.core.model_file import ModelFile
 from uctk.core.parallel import cores, ordered_map
-from uctk.core.records import UInt8Array
+from uctk.core.records import Array, UInt8Array
 from uctk.core.spec import EarlyExit
 from uctk.data.datasets.item import Item
-from uctk.data.preprocess import ResizeTransform
+from uctk.data.preprocess import Preprocessor, ResizeTransform
 from uctk.data.readers.pixels import check_size, drop_alpha, to_uint8
 from uctk.data.readers.scan import Geometry
 from uctk.data.readers.scans import open_scan
@@ -53,7 +55,14 @@ class Model:
         if file.is_detector:
             raise UctkError("This model finds boxes, not masks. Only `uctk annotate propose` runs it.")
         self.file, self.spec, self.settings = file, file.spec, settings
-        self.passes = settings.passes or self.spec.passes
+        self.draws = self.passes = self.spec.draws_for(settings.passes)
+        if settings.passes not in (None, self.draws * self.spec.views):
+            log.warning(
+                "Running %d passes, not %d: this model's members and flips come in groups of %d.",
+                self.draws * self.spec.views,
+                settings.passes,
+                self.spec.views,
+            )
         if self.passes > 1 and not self.spec.dropout_width:
             raise UctkError("This model has no dropout, so more passes would all be the same.")
         self.early_exit = early_exit
@@ -67,6 +76,7 @@ class Model:
         limits = [rule.entropy_limit(name) for name in self.spec.classes]
         can_exit = partial(can_exit_early, early_exit, limits) if early_exit else None
         self.config = SessionConfig(file, self.passes, 1, outputs, concurrent, threads, can_exit=can_exit)
+        self._preprocess = Preprocessor(self.spec)
         self._batcher: Batcher | None = None
 
     def _valid_calibration(self, fit: Calibration | None) -> Calibration | None:
@@ -74,11 +84,20 @@ class Model:
             log.warning("The calibration is dropped: it was made for other weights or another precision.")
         elif fit and fit.passes != self.passes:
             log.warning(
-                "The calibration is dropped: it was made for %d passes, not %d.", fit.passes, self.passes
+                "The calibration is dropped: it was made for %d passes, not %d.",
+                fit.passes * self.spec.views,
+                self.draws * self.spec.views,
             )
         else:
             return fit
         return None
+
+    def without_dropout(self) -> "Model":
+        """The same model with one draw that drops nothing, which is the first pass of an early exit."""
+        settings = replace(self.settings, passes=self.spec.views)
+        model = Model(self.file, settings, concurrent=self.config.concurrent, outputs=self.config.outputs)
+        model.config = dataclasses.replace(model.config, plain=True)
+        return model
 
     def start(self) -> Batcher:
         """Compile the model, if that has not been done. Call it before threads share the model."""
@@ -94,7 +113,11 @@ class Model:
         return (self.config.threads or cores()) + len(self.runtime.streams) * self.config.batch
 
     def transform(self, geometry: Geometry) -> ResizeTransform:
-        return ResizeTransform.of(geometry, self.spec.size, self.spec.spacing)
+        return ResizeTransform.of(geometry, self.spec.size, self.spec.spacing, self.spec.preprocessing)
+
+    def prepare(self, pixels: UInt8Array, geometry: Geometry) -> tuple[Array, ResizeTransform]:
+        """A frame as the graph takes it, and the way back to the frame. These are what `infer` takes."""
+        return self._preprocess(pixels, geometry)
 
     def infer(self, model_input: UInt8Array, transform: ResizeTransform) -> Prediction:
         """Run on an image that is already on the model's grid."""
@@ -118,8 +141,7 @@ class Model:
         else:
             pixels = _as_pixels(image, self.spec.channels)
             geometry = Geometry(pixels.shape[:2], spacing=spacing)
-        transform = self.transform(geometry)
-        return self.infer(transform.resize_image(pixels, self.spec.channels), transform)
+        return self.infer(*self.prepare(pixels, geometry))
 
     def predict_many(self, images: Iterable[Any]) -> Iterator[Prediction]:
         """`predict` on several threads, lazily and in order."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from uctk.core.errors import UctkError, first_line
+from uctk.core.intensity import normalise
 from uctk.core.spec import Member, Spec
 from uctk.nn.passes import drop
 
@@ -76,6 +77,7 @@ class Network(nn.Module):
         if self.model.classification_head is not None:
             self.model.classification_head[0] = _Peak()
         self.size = spec.size
+        self.normalise = spec.preprocessing.normalise
         self.layout = torch.channels_last
         self.shares_skips = False
         """Whether the decoder takes skips that have not been repeated for each pass."""
@@ -128,7 +130,10 @@ class Network(nn.Module):
         if keep is not None:
             ends = [sum(self.widths[: i + 1]) for i in range(len(self.widths))]
             masks = [keep[..., end - width : end] for end, width in zip(ends, self.widths, strict=True)]
-        x = (image.to(self.mean.dtype) - self.mean) * self.scale
+        x = image.to(self.mean.dtype)
+        if self.normalise != "fixed":
+            x = torch.stack([normalise(one.float(), self.normalise) for one in x]).to(x.dtype)
+        x = (x - self.mean) * self.scale
         if not torch.compiler.is_exporting():
             x = x.contiguous(memory_format=self.layout)
         with ExitStack() as hooks:

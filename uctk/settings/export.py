@@ -34,7 +34,9 @@ class ExportSettings(Settings, frozen=True):
     passes: Annotated[
         Passes | None, f"Dropout passes for each member and flip. Default: {DEFAULT_PASSES}."
     ] = None
-    flips: Annotated[bool, "Add passes on the image mirrored left to right."] = False
+    flips: Annotated[bool | None, "Mirror half of the passes left to right. Default: as a run's model."] = (
+        None
+    )
     seed: Annotated[Seed, "Seed of the dropout masks."] = 0
     precision: Annotated[Precision, "int8 needs --images."] = "fp32"
     images: Annotated[

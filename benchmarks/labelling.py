@@ -15,7 +15,7 @@ import uctk
 from uctk.data.annotations.write import write_labels
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.patients import independent_groups
-from uctk.settings import GroupSettings, ProposeSettings, RetrainSettings
+from uctk.settings import GroupSettings, ImportSettings, ProposeSettings, RetrainSettings
 
 ROUNDS = 5
 PLAIN = {"augment": ("scanner",), "balance": False}
@@ -74,7 +74,8 @@ def simulate(options, name):
             last = {"near_duplicates": True, "per_clip": size} if number == ROUNDS else {}
             uctk.propose_batch(project, ProposeSettings(size, "coco", select=select, **last))
         proposed = {image.name for image in uctk.read_labels(batch).images}
-        uctk.import_labels(project, write_part(labels, proposed, runs / f"reviewed-{number}.json"))
+        reviewed = write_part(labels, proposed, runs / f"reviewed-{number}.json")
+        uctk.import_labels(project, reviewed, ImportSettings(accept=True))
         uctk.retrain(project, settings)
     status = uctk.project_status(project)
     lines = []

@@ -39,7 +39,7 @@ def reviewed(path, images, kind="coco"):
 
 def stored(project):
     with Project.open(project) as opened:
-        return opened.reviewed()
+        return opened.labelled()
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,8 @@ def test_two_rounds_learn_from_boxes_and_save_work(archive, tmp_path):
     ).proposals
     assert len({image.name for image in (*first, *second, *test)}) == 67
     assert all(shape.is_box and 0 < shape.score <= 1 for image in second for shape in image.shapes)
-    uctk.import_labels(project, reviewed(tmp_path / "2", [truth(image.name) for image in second], "yolo"))
+    checked = reviewed(tmp_path / "2", [truth(image.name) for image in second], "yolo")
+    uctk.import_labels(project, checked, ImportSettings(accept=True))
     said = cli("annotate", "retrain", project, "--epochs", 1, "--learning-rate", 1e-6)
     two = project / "models/002"
     before, after = (read_tensors(folder / "run/checkpoint.safetensors")[0] for folder in (one, two))
@@ -240,7 +241,7 @@ def test_a_runs_review_images_come_back_into_a_project(model, tmp_path):
     uctk.start_project(project, archive, ["lesion"])
     listed = out / "review/1/annotations.xml"
     (tmp_path / "wrong.xml").write_text(listed.read_text().replace("_000002", "_000007"))
-    assert "no frame 7" in cli("annotate", "import", project, tmp_path / "wrong.xml", code=2)
+    assert "no frame 7" in cli("annotate", "import", project, tmp_path / "wrong.xml", "--accept", code=2)
     assert "--accept" in cli("annotate", "import", project, listed, code=2)
     assert [
         len(uctk.import_labels(project, listed, ImportSettings(accept=True)).stored) for _ in range(2)
@@ -263,5 +264,5 @@ def test_a_project_is_locked_and_versioned(project):
     with Project.open(project):
         assert "Another command" in cli("annotate", "status", project, code=2)
     about = json.loads((project / "project.json").read_bytes())
-    (project / "project.json").write_text(json.dumps(about | {"format_version": 2, "new": 1}))
+    (project / "project.json").write_text(json.dumps(about | {"format_version": 3, "new": 1}))
     assert "Upgrade uctk" in cli("annotate", "status", project, code=2)

@@ -9,7 +9,7 @@ import numpy as np
 
 from uctk.core.model_file import ModelFile
 from uctk.core.records import Array, UInt8Array
-from uctk.data.names import match_classes
+from uctk.data.classes import match_classes
 from uctk.data.preprocess import ResizeTransform
 from uctk.data.readers.scan import Geometry
 from uctk.data.shapes import Shape, area, parts_of
@@ -18,8 +18,10 @@ from uctk.inference.backends.session import CORE_OUTPUTS, DETECTOR_OUTPUTS, Sess
 from uctk.inference.model import Model
 from uctk.settings import RuntimeSettings
 
-_SMALLEST_PART = 4  # pixels of the model's grid
-_LOWEST_SCORE, _SUPPRESSION_IOU, _MOST_BOXES = 0.001, 0.5, 100
+_SMALLEST_PART = 4  # pixels at the model's input size
+_LOWEST_SCORE = 0.001
+_SUPPRESSION_IOU = 0.5
+_MOST_BOXES = 100
 
 
 class Annotator(ABC):
@@ -44,10 +46,11 @@ class Segmenter(Annotator):
         model_outputs = self._model.infer(
             transform.resize_image(pixels, self._model.spec.channels), transform
         ).outputs
-        on_grid = 1 - model_outputs.probabilities[0]
-        anything, shapes = transform.restore_map(on_grid), []
+        foreground = 1 - model_outputs.probabilities[0]
+        anything = transform.restore_map(foreground)
+        shapes = []
         for part, window in parts_of(anything > 0.5):
-            if part.sum() * on_grid.size < _SMALLEST_PART * area(transform.box):
+            if part.sum() * foreground.size < _SMALLEST_PART * area(transform.box):
                 continue
             whole = np.zeros(geometry.shape, np.uint8)
             whole[window] = part
@@ -70,20 +73,17 @@ class BoxDetector(Annotator):
     """YOLO's export. Its confidence is trained to match the IoU of its box."""
 
     def __init__(self, file: ModelFile, classes: Sequence[str], runtime: RuntimeSettings) -> None:
-        self._classes, self._spec = classes, file.spec
+        self._classes = classes
+        self._spec = file.spec
         self._stream = choose(SessionConfig(file, 1, outputs=DETECTOR_OUTPUTS), runtime)[0].streams[0]
 
     def __call__(self, pixels: UInt8Array, geometry: Geometry) -> tuple[list[Shape], Array]:
         transform = ResizeTransform.of(geometry, self._spec.size, self._spec.spacing)
-        found = self._stream(transform.resize_image(pixels, self._spec.channels)[None])
-        chances, (centres, sides) = (
-            found["probabilities"][0],
-            found["boxes"][0].T.reshape(-1, 2, 2).swapaxes(0, 1),
-        )
-        origin, scale = (
-            np.array(transform.box[:2]),
-            np.subtract(transform.box[2:], transform.box[:2]) / self._spec.size[::-1],
-        )
+        outputs = self._stream(transform.resize_image(pixels, self._spec.channels)[None])
+        chances = outputs["probabilities"][0]
+        centres, sides = outputs["boxes"][0].T.reshape(-1, 2, 2).swapaxes(0, 1)
+        origin = np.array(transform.box[:2])
+        scale = np.subtract(transform.box[2:], transform.box[:2]) / self._spec.size[::-1]
         low, high = (
             np.rint(origin + scale * (centres + sign * sides / 2)).clip(0, geometry.shape[::-1])
             for sign in (-1, 1)
@@ -98,7 +98,7 @@ class BoxDetector(Annotator):
             )
             for i in kept[:_MOST_BOXES]
         ]
-        return shapes, found["features"][0]
+        return shapes, outputs["features"][0]
 
 
 def open_annotator(
@@ -106,6 +106,5 @@ def open_annotator(
 ) -> Annotator:
     """Where the model and the project have one class each, its name does not matter."""
     file = ModelFile.read(path)
-    own = file.spec.classes
-    names = classes if len(own) == len(classes) == 1 else list(match_classes(own, classes, path).values())
+    names = list(match_classes(file.spec.classes, classes, path).values())
     return (BoxDetector if file.is_detector else Segmenter)(file, names, runtime)

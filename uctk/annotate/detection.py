@@ -1,85 +1,105 @@
-"""Compares two sets of shapes: COCO's mean average precision, and which shape became which."""
+"""COCO's average precision of boxes, by pycocotools, and the score from which proposals are worth making."""
 
+import contextlib
+import io
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
+from uctk.annotate.pairing import SAVED_IOU, overlaps
 from uctk.core.records import Array
-from uctk.data.shapes import Shape
+from uctk.data.annotations.records import Labelled
+from uctk.data.shapes import Shape, area
 
-SAVED_IOU = 0.5
-_SAME_OBJECT_IOU = 0.1
-_THRESHOLDS, _RECALLS, _MOST_FOUND = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101), 100
+_MOST_DETECTIONS = 100
+_USUAL_THRESHOLD = 0.25
 
-Pair = tuple[Shape | None, Shape | None, float]
-"""A shape of the first set, its match in the second, and their IoU."""
-
-
-def box_iou(first: Sequence[Shape], second: Sequence[Shape]) -> Array:
-    a, b = (np.array([shape.box for shape in shapes]).reshape(-1, 4) for shapes in (first, second))
-    a = a[:, None]
-    shared = (np.minimum(a[..., 2:], b[:, 2:]) - np.maximum(a[..., :2], b[:, :2])).clip(0).prod(2)
-    union = (a[..., 2:] - a[..., :2]).prod(2) + (b[:, 2:] - b[:, :2]).prod(1) - shared
-    return np.asarray(shared / union.clip(1e-12))
+ImagePairs = Sequence[tuple[Labelled, Labelled]]
+"""Each image as it was predicted, and as it truly is."""
 
 
-def _mask_iou(a: Shape, b: Shape) -> float:
-    left, top, right, bottom = zip(a.bounds, b.bounds, strict=True)
-    first, second = (shape.mask((min(left), min(top), max(right), max(bottom))) for shape in (a, b))
-    return np.count_nonzero(first & second) / max(int(np.count_nonzero(first | second)), 1)
-
-
-def pair_up(first: Sequence[Shape], second: Sequence[Shape]) -> list[Pair]:
-    """One to one. IoU is of the masks where both shapes have one, and otherwise of the boxes."""
-    boxes, options = box_iou(first, second), []
-    for i, j in np.argwhere(boxes > 0).tolist():
-        a, b = first[i], second[j]
-        iou = float(boxes[i, j]) if a.is_box or b.is_box else _mask_iou(a, b)
-        if iou >= _SAME_OBJECT_IOU:
-            options.append((a.name == b.name and iou >= SAVED_IOU, iou, i, j))
-    left, right, pairs = dict(enumerate(first)), dict(enumerate(second)), list[Pair]()
-    for _, iou, i, j in sorted(options, reverse=True):
-        if i in left and j in right:
-            pairs.append((left.pop(i), right.pop(j), iou))
-    return [*pairs, *((a, None, 0) for a in left.values()), *((None, b, 0) for b in right.values())]
-
-
-def hits(found: Sequence[Shape], true: Sequence[Shape]) -> Array:
-    """(found, thresholds): whether each box, in turn, takes a true one that is still free."""
-    hit, free = np.zeros((len(found), len(_THRESHOLDS)), bool), np.ones((len(_THRESHOLDS), len(true)), bool)
-    for row, iou in enumerate(box_iou(found, true[::-1]) if true else ()):  # COCO's ties go to the last.
-        best = (iou * free).argmax(1)
-        hit[row] = (iou * free).max(1) >= _THRESHOLDS
-        free[hit[row], best[hit[row]]] = False
-    return hit
-
-
-def confidence(shape: Shape) -> float:
+def _confidence(shape: Shape) -> float:
     return 1 if shape.score is None else shape.score
 
 
-def average_precisions(images: Iterable[tuple[Sequence[Shape], Sequence[Shape]]]) -> dict[str, Array]:
+def _as_coco(images: Sequence[Sequence[Shape]]) -> COCO:
+    """Shapes of one class."""
+    entries = [(number, shape) for number, shapes in enumerate(images) for shape in shapes]
+    coco = COCO()
+    coco.dataset = {
+        "images": [{"id": number} for number in range(len(images))],
+        "categories": [{"id": 1}],
+        "annotations": [
+            {
+                "id": index,
+                "image_id": number,
+                "category_id": 1,
+                "bbox": [*shape.box[:2], shape.box[2] - shape.box[0], shape.box[3] - shape.box[1]],
+                "area": area(shape.box),
+                "iscrowd": 0,
+                "score": _confidence(shape),
+            }
+            for index, (number, shape) in enumerate(entries, start=1)
+        ],
+    }
+    coco.createIndex()
+    return coco
+
+
+def _evaluate(images: Sequence[tuple[list[Shape], list[Shape]]]) -> COCOeval:
+    """Predicted against true shapes of one class.
+
+    COCOeval tries each prediction on each true box of its image, in Python. The true boxes that none can
+    take are therefore moved to one more image, which changes no result.
+    """
+    predictions, truths = [], []
+    missed: list[Shape] = []
+    for predicted, true in images:
+        best = sorted(predicted, key=_confidence, reverse=True)[:_MOST_DETECTIONS]
+        in_reach = {j for _, j, iou in overlaps(best, true) if iou >= SAVED_IOU - 1e-9}
+        missed += [shape for j, shape in enumerate(true) if j not in in_reach]
+        if best:
+            predictions.append(best)
+            truths.append([true[j] for j in sorted(in_reach)])
+    with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its progress.
+        evaluation = COCOeval(_as_coco([*truths, missed]), _as_coco([*predictions, []]), "bbox")
+        evaluation.params.areaRng = [[0, np.inf]]
+        evaluation.params.maxDets = [_MOST_DETECTIONS]
+        evaluation.evaluate()
+        evaluation.accumulate()
+    return evaluation
+
+
+def _by_class(images: ImagePairs) -> dict[str, list[tuple[list[Shape], list[Shape]]]]:
+    classes: dict[str, dict[int, tuple[list[Shape], list[Shape]]]] = defaultdict(dict)
+    for number, versions in enumerate(images):
+        for side, image in enumerate(versions):
+            for shape in image.shapes:
+                classes[shape.name].setdefault(number, ([], []))[side].append(shape)
+    return {name: list(classes[name].values()) for name in sorted(classes)}
+
+
+def average_precisions(images: ImagePairs) -> dict[str, Array]:
     """For each class that the truth has, the boxes' AP at IoU 0.5, 0.55, ..., 0.95."""
-    scores, taken = defaultdict[str, list[float]](list), defaultdict(list)
-    counts = defaultdict[str, int](int)
-    for all_found, all_true in images:
-        for name in {shape.name for shape in (*all_found, *all_true)}:
-            found, true = (
-                [shape for shape in shapes if shape.name == name] for shapes in (all_found, all_true)
-            )
-            found = sorted(found, key=confidence, reverse=True)[:_MOST_FOUND]
-            scores[name] += map(confidence, found)
-            taken[name].append(hits(found, true))
-            counts[name] += len(true)
-    precisions = {}
-    for name in sorted(name for name, count in counts.items() if count):
-        right = np.vstack(taken[name])[np.argsort(-np.array(scores[name]), kind="stable")].cumsum(0).T
-        best = np.maximum.accumulate((right / np.arange(1, right.shape[1] + 1))[:, ::-1], 1)[:, ::-1]
-        precisions[name] = np.array(
-            [
-                np.append(p, 0)[np.searchsorted(r / counts[name], _RECALLS)].mean()
-                for p, r in zip(best, right, strict=True)
-            ]
-        )
-    return precisions
+    # pycocotools adds an epsilon to each denominator, which would show as an AP of 0.9999999999999999.
+    return {
+        name: _evaluate(shapes).eval["precision"][:, :, 0, 0, 0].mean(1).round(12)
+        for name, shapes in _by_class(images).items()
+        if any(true for _, true in shapes)
+    }
+
+
+def best_threshold(images: ImagePairs) -> float:
+    """The score from which proposals find the most objects for the fewest false ones, by F1 at IoU 0.5."""
+    results = [result for shapes in _by_class(images).values() for result in _evaluate(shapes).evalImgs]
+    scores = np.array([score for result in filter(None, results) for score in result["dtScores"]])
+    is_hit = np.array([match > 0 for result in filter(None, results) for match in result["dtMatches"][0]])
+    if not is_hit.any():
+        return _USUAL_THRESHOLD
+    order = np.argsort(-scores, kind="stable")
+    objects = sum(len(true.shapes) for _, true in images)
+    f1 = 2 * is_hit[order].cumsum() / (np.arange(1, len(order) + 1) + objects)
+    return float(scores[order][f1.argmax()])

@@ -9,6 +9,7 @@ from uctk.core.plotting import line_styles, new_figure, save_figure
 from uctk.core.records import Array
 
 _MOST_NUMBERED = 16
+_MOST_NAMED = 40
 
 
 def confusion_figure(counts: Array, names: Sequence[str], path: Path) -> None:
@@ -16,17 +17,13 @@ def confusion_figure(counts: Array, names: Sequence[str], path: Path) -> None:
     figure, axes = new_figure(height=4.6)
     shares = counts / counts.sum(0).clip(1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    for (row, column), count in np.ndenumerate(counts) if len(names) <= _MOST_NUMBERED else ():
-        axes.text(
-            column,
-            row,
-            count,
-            ha="center",
-            va="center",
-            color="white" if shares[row, column] > 0.6 else "black",
-        )
-    axes.set_xticks(range(len(names)), names, rotation=45, ha="right", parse_math=False)
-    axes.set_yticks(range(len(names)), names, parse_math=False)
+    if len(names) <= _MOST_NUMBERED:
+        for (row, column), count in np.ndenumerate(counts):
+            colour = "white" if shares[row, column] > 0.6 else "black"
+            axes.text(column, row, count, ha="center", va="center", color=colour)
+    if len(names) <= _MOST_NAMED:
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right", parse_math=False)
+        axes.set_yticks(range(len(names)), names, parse_math=False)
     axes.set(xlabel="after review", ylabel="before review")
     save_figure(figure, path)
 

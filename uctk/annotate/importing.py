@@ -3,33 +3,30 @@
 import logging
 import os
 import shutil
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from uctk.annotate.detection import Pair, pair_up
+from uctk.annotate.changes import is_same, is_untouched, with_scores_of
+from uctk.annotate.identifying import identify
+from uctk.annotate.listed import Verdict, read_verdicts
+from uctk.annotate.opening import open_project
 from uctk.annotate.project import FORMAT_VERSION, LABELS, PROJECT, Description, Project, save
-from uctk.annotate.status import write_status
-from uctk.core.errors import InputError, UctkError, some
+from uctk.annotate.reports import write_reports
+from uctk.core.errors import InputError, UctkError
 from uctk.core.files import STATE_FOLDER, PathLike, check_new, new_folder
+from uctk.data.annotations.marks import accepted, as_truth
 from uctk.data.annotations.read import read_labels
-from uctk.data.annotations.reader import resolve
 from uctk.data.annotations.records import Labelled, Labels
-from uctk.data.annotations.stills import clip_and_frame, frame_name
-from uctk.data.datasets.item import Item
+from uctk.data.classes import classes_of
 from uctk.data.datasets.masks import MAX_CLASSES
-from uctk.data.datasets.patients import named_patients
-from uctk.data.names import Finder, match_classes, tidy
-from uctk.data.readers.scans import open_scan
-from uctk.data.tables import read_by_path
+from uctk.data.datasets.patients import Patients
+from uctk.data.names import tidy
 from uctk.settings import GroupSettings, ImportSettings, InputSettings
 
 log = logging.getLogger(__name__)
-
-_LISTED = 20
 
 
 @dataclass
@@ -42,87 +39,14 @@ class Imported:
     outdated: list[str] = field(default_factory=list)
     """They came with the proposal or an earlier label, and keep their later one."""
     unreviewed: list[str] = field(default_factory=list)
-    """The file says that only a model has labelled them."""
-
-
-def _is_same(pair: Pair) -> bool:
-    before, after, iou = pair
-    return bool(
-        before and after and (before.name, before.is_box) == (after.name, after.is_box) and iou > 1 - 1e-6
-    )
-
-
-def _same(a: Labelled, b: Labelled) -> bool:
-    return len(a.shapes) == len(b.shapes) and all(map(_is_same, pair_up(a.shapes, b.shapes)))
-
-
-def _credited(image: Labelled, proposal: Labelled | None) -> Labelled:
-    """Only a shape that the reviewer left as it was stays marked as the model's."""
-    if proposal is None:
-        return replace(image, mark="human")
-    scores = {
-        id(pair[1]): pair[0] and pair[0].score
-        for pair in pair_up(proposal.shapes, image.shapes)
-        if _is_same(pair)
-    }
-    return replace(
-        image, mark="human", shapes=tuple(replace(s, score=scores.get(id(s))) for s in image.shapes)
-    )
-
-
-def _identified(project: Project, labels: Labels, source: PathLike) -> list[Labelled]:
-    """The labels under the project's names. Images that are new to it have no name yet, only a source."""
-    known = project.known()
-    archive = {item.name: item for item in project.archive} if Path(project.about.archive).exists() else {}
-    aliases = {str(image.source): image for image in known.values() if image.frame is None} | known
-    finder, proposed = Finder([*archive, *aliases]), project.proposals().keys() - project.reviewed().keys()
-    problems, found = defaultdict[str, list[str]](list), dict[str, Labelled]()
-    classes, frames = {}, dict[str, tuple[Item, int]]()
-    try:
-        classes = match_classes(
-            dict.fromkeys(s.name for i in labels.images for s in i.shapes), project.about.classes, "It"
-        )
-    except UctkError as error:
-        problems[str(error)] = []
-    for image in labels.images:
-        names = {aliases[name].name if name in aliases else name for name in resolve(finder, image.name)}
-        names = names if len(names) < 2 else names & proposed or names  # Some tools drop the folders.
-        if not names and (still := clip_and_frame(image.name)):  # It is from `score --export-review`.
-            new = {
-                frame_name(n, still[1]): (archive[n], still[1]) for n in finder.find(still[0]) if n in archive
-            }
-            names = set(new)
-            frames |= new
-        if len(names) != 1 or min(names) in found:
-            problems[
-                "Labelled twice, or the name of several images:"
-                if names
-                else "Not among the project's images:"
-            ].append(image.name)
-            continue
-        name = min(names)
-        try:
-            own = known.get(name) or _unnamed(*frames.get(name) or (archive[name], None))
-            if (own.width, own.height) != (image.width, image.height):
-                raise InputError(f"it is {own.width}x{own.height}, not {image.width}x{image.height}")
-        except InputError as error:
-            problems["Cannot be labelled so:"].append(f"{image.name} ({error})")
-            continue
-        shapes = tuple(shape.named(classes.get(shape.name, "")) for shape in image.shapes)
-        found[name] = replace(own, shapes=shapes, mark=image.mark)
-    if problems:
-        lines = "".join(f"\n  {what} {some(names, _LISTED)}".rstrip() for what, names in problems.items())
-        raise UctkError(f"Nothing was imported from {source}.{lines}")
-    return list(found.values())
-
-
-def _unnamed(item: Item, frame: int | None) -> Labelled:
-    if (scan := open_scan(item)).kind != ("image" if frame is None else "clip"):
-        raise InputError(f"it is {'an' if scan.kind == 'image' else 'a'} {scan.kind}")
-    return Labelled("", *scan.geometry.shape[::-1], source=item.name, frame=frame)
+    """Nobody has changed or accepted what a model gave, or the blank that went out."""
 
 
 def _read(project: Project, source: PathLike, kind: str | None = None) -> Labels:
+    from uctk.annotate.pending import is_results, reviewed_labels
+
+    if kind is None and is_results(Path(source)):
+        return reviewed_labels(Path(source), "accepted")
     roots = [folder for folder in (project.images, Path(project.about.archive)) if folder.is_dir()]
     return read_labels(source, roots, kind, project.about.classes, replace(project.about.inputs, files=None))
 
@@ -137,83 +61,131 @@ def start_project(
     groups: GroupSettings = GroupSettings(),
 ) -> Project:
     """`test` is labels for some of the images, which then measure every model."""
-    root, names = Path(project).absolute(), tuple(map(tidy, classes))
+    root = Path(project).absolute()
+    names = tuple(map(tidy, classes))
     check_new(root)
-    if not (
-        0 < len(names) <= MAX_CLASSES
-        and all(names)
-        and len({name.casefold() for name in names}) == len(names)
-    ):
-        raise UctkError(f"Name 1 to {MAX_CLASSES} different classes.")
+    if not (0 < len(names) <= MAX_CLASSES and all(names) and len(classes_of(names)) == len(names)):
+        raise UctkError(f"Name 1 to {MAX_CLASSES} different classes, without the background.")
     if not Path(images).is_dir() or root.resolve().is_relative_to(Path(images).resolve()):
         raise UctkError(f"{images} must be a folder, and the project must lie outside it.")
     inputs = replace(inputs, files=inputs.files and os.path.abspath(inputs.files))
     groups = replace(groups, groups=groups.groups and os.path.abspath(groups.groups))
     with new_folder(root) as partial:
         made = Project(partial, Description(FORMAT_VERSION, os.path.abspath(images), names, inputs, groups))
-        named_patients([item.name for item in made.archive], groups)
+        Patients(made.archive, groups)  # It checks the table or pattern.
         if test:
-            tested = made.copy_in(_identified(made, _read(made, test), test))
-            made.about = replace(made.about, test=tuple(tested))
-        (partial / STATE_FOLDER).mkdir()
+            truth = as_truth(_read(made, test), test, False, inputs.unreviewed)
+            made.about = replace(made.about, test=tuple(made.copy_in(identify(made, truth, test))))
+        (partial / STATE_FOLDER).mkdir(exist_ok=True)
         save(partial / PROJECT, made.about)
     made.root = root
     return made
 
 
+def _against_proposal(image: Labelled, proposal: Labelled, is_presumed: bool, is_confirmed: bool) -> Labelled:
+    """The project knows what went out, so it needs no mark that a tool may have dropped or left behind."""
+    if is_untouched(proposal, image):
+        if is_confirmed or image.mark == "accepted":
+            return replace(proposal, mark="accepted")
+        return replace(proposal, mark="certified" if image.mark == "certified" else "model")
+    proposed_scores = {None, *(shape.score for shape in proposal.shapes)}
+    was_edited = is_presumed and all(shape.score in proposed_scores for shape in image.shapes)
+    if image.mark not in ("human", "corrected") and not was_edited:
+        return image  # Another model's output.
+    return replace(with_scores_of(proposal, image), mark="corrected" if proposal.shapes else "human")
+
+
+def _marked(project: Project, labels: Labels, source: PathLike, settings: ImportSettings) -> list[Labelled]:
+    """The images to consider, each with the mark that it has earned."""
+    images = identify(project, labels, source)
+    verdicts: Sequence[Verdict | None] = ["fix"] * len(images)
+    if settings.files:
+        verdicts = read_verdicts(Path(settings.files), images, Path(project.about.archive))
+    proposals = project.proposals()
+    marked = []
+    for read, image, verdict in zip(labels.images, images, verdicts, strict=True):
+        if verdict in (None, "reject"):
+            continue
+        if proposal := proposals.get(image.name):
+            is_confirmed = read.name in labels.confirmed or verdict == "listed"
+            try:
+                image = _against_proposal(image, proposal, read.name in labels.presumed, is_confirmed)
+            except InputError as error:
+                raise UctkError(f"Nothing was imported from {source}. {read.name}: {error}.") from error
+        needs_fixing = bool(settings.files) and verdict == "fix"
+        is_accepted = verdict == "accept" or (settings.accept and not needs_fixing)
+        marked.append(accepted(image) if is_accepted else image)
+    return marked
+
+
+def _sort_out(
+    project: Project, images: list[Labelled], settings: ImportSettings
+) -> tuple[list[Labelled], Imported]:
+    """The labels to store, and what becomes of the others."""
+    tested = {image.name for image in project.about.test}
+    if count := sum(image.name in tested for image in images):
+        log.warning("%d image(s) are in the test set, whose labels stay as they are.", count)
+    proposals, versions, labelled = project.proposals(), project.versions(), project.labelled()
+    new = []
+    result = Imported()
+    for image in (image for image in images if image.name not in tested):
+        current = labelled.get(image.name)
+        is_first_review = bool(current and image.is_reviewed and not current.is_reviewed)
+        if current and not is_first_review:
+            earlier = filter(None, [*versions[image.name][:-1], proposals.get(image.name)])
+            # Accepting a model's output in bulk must not undo what a person drew.
+            is_step_back = image.mark in ("accepted", "certified") and current.mark in ("human", "corrected")
+            if is_same(current, image):
+                result.unchanged.append(image.name)
+                continue
+            if not settings.revert and (is_step_back or any(is_same(old, image) for old in earlier)):
+                result.outdated.append(image.name)
+                continue
+        if image.is_label:
+            new.append(image)
+        else:
+            result.unreviewed.append(image.name or str(image.source))
+    return new, result
+
+
 def _keep_originals(labels: Labels, folder: Path) -> None:
     """They may hold more than uctk reads, such as attributes and who drew what."""
-    home = os.path.commonpath([path.parent for path in labels.read_from])
+    home = os.path.commonpath([path.parent for path in labels.read_from] or [folder])
     for path in dict.fromkeys(labels.read_from):
-        (target := folder / path.relative_to(home)).parent.mkdir(parents=True, exist_ok=True)
+        target = folder / path.relative_to(home)
+        target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)
+
+
+def _store(project: Project, images: list[Labelled], labels: Labels) -> list[str]:
+    images = project.copy_in(images)
+    with new_folder(project.next_folder("imports")) as partial:
+        _keep_originals(labels, partial / "original")
+        save(partial / LABELS, images)
+    return [image.name for image in images]
 
 
 def import_labels(
     project: PathLike,
-    source: PathLike,
+    source: PathLike | None = None,
     settings: ImportSettings = ImportSettings(),
     *,
     kind: str | None = None,
 ) -> Imported:
-    """Each image that `source` lists counts as reviewed. Any problem stops the whole import."""
-    with Project.open(project) as opened:
-        labels, proposals, result = _read(opened, source, kind), opened.proposals(), Imported()
-        images, tested = _identified(opened, labels, source), {image.name for image in opened.about.test}
-        if settings.files:
-            listed = read_by_path(Path(settings.files), [image.name or str(image.source) for image in images])
-            images = [image for image in images if (image.name or image.source) in listed]
-        if count := sum(image.name in tested for image in images):
-            log.warning("%d image(s) are in the test set, whose labels stay as they are.", count)
-        versions, new = defaultdict(list), []
-        for version in opened.history():
-            versions[version.name].append(version)
-        for image in (image for image in images if image.name not in tested):
-            earlier, proposal = versions[image.name], proposals.get(image.name)
-            stale = earlier and [*earlier[:-1], *([proposal] if proposal else [])]
-            if earlier and _same(earlier[-1], image):
-                result.unchanged.append(image.name)
-            elif image.mark == "model" and (earlier or not settings.accept):
-                result.unreviewed.append(image.name or str(image.source))
-            elif not settings.revert and any(_same(old, image) for old in stale):
-                result.outdated.append(image.name)
-            else:
-                new.append(_credited(image, proposal))
-        # Most tools list the images that nobody opened too, so a file with no change at all is suspect.
-        as_proposed = new and all(
-            image.name in proposals and _same(proposals[image.name], image) for image in new
-        )
-        if not settings.accept and (
-            (as_proposed and len(new) > 1) or (result.unreviewed and not new and not result.unchanged)
-        ):
+    """Store what people changed or accepted in `source`, and on the page of `uctk review`.
+
+    Any problem stops the whole import.
+    """
+    with open_project(project) as (opened, decided):
+        if source is None:
+            return Imported(stored=decided)
+        labels = _read(opened, source, kind)
+        new, result = _sort_out(opened, _marked(opened, labels, source, settings), settings)
+        if not (new or decided or result.unchanged or result.outdated) and result.unreviewed:
             raise UctkError(
-                f"{source} holds only the proposals, unchanged. If a person has checked them, pass --accept."
+                f"{source} holds only a model's proposals, unchanged. If a person has checked them, "
+                "pass --accept."
             )
-        if new:
-            new = opened.copy_in(new)
-            with new_folder(opened.next_folder("imports", LABELS)) as partial:
-                _keep_originals(labels, partial / "original")
-                save(partial / LABELS, new)
-            result.stored = [image.name for image in new]
-        write_status(opened)
+        result.stored = decided + (_store(opened, new, labels) if new else [])
+        write_reports(opened)
     return result

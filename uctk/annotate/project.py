@@ -1,7 +1,10 @@
-"""A labelling project on disk. Rounds and imports are only ever added, each whole or not at all."""
+"""A labelling project on disk. Rounds, imports and models are only ever added, each whole or not at all."""
 
 import itertools
 import math
+import os
+import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +19,9 @@ from msgspec.structs import replace
 
 from uctk.core.errors import InputError, UctkError
 from uctk.core.files import STATE_FOLDER, PathLike, atomic
+from uctk.core.ownership import OwnedFolder, scratch_folder, stage_file
 from uctk.core.parallel import ordered_map
-from uctk.core.versions import Record
+from uctk.core.versions import Record, check_version
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.annotations.stills import Stills
 from uctk.data.datasets.discover import discover
@@ -25,8 +29,15 @@ from uctk.data.datasets.item import Item
 from uctk.data.readers.scans import open_scan
 from uctk.settings import GroupSettings, InputSettings
 
-FORMAT_VERSION = 1
-PROJECT, PROPOSALS, LABELS, MODEL = "project.json", "proposals.json", "labels.json", "model.json"
+FORMAT_VERSION = 2
+PROJECT = "project.json"
+PROPOSALS = "proposals.json"
+LABELS = "labels.json"
+MODEL = "model.json"
+SETTINGS = "settings.toml"
+IMAGES = "images"
+BATCH = "batch"
+_VERSION_1_MARK = re.compile(rb'(?<!\\)"by_model":\s*true')
 
 R = TypeVar("R")
 
@@ -55,9 +66,14 @@ class Trained(Record, frozen=True):
     """Shapes with a lower score are not proposed."""
 
 
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
 def load(path: Path, kind: type[R]) -> R:
+    """Rounds and imports are never rewritten, so those of version 1 are migrated as they are read."""
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
+        return msgspec.json.decode(_VERSION_1_MARK.sub(b'"mark":"model"', path.read_bytes()), type=kind)
     except msgspec.DecodeError as error:
         raise UctkError(f"{path} is damaged: {error}") from error
 
@@ -67,8 +83,18 @@ def save(path: Path, record: object) -> None:
         partial.write_bytes(msgspec.json.encode(record))
 
 
-class _Versioned(msgspec.Struct):
-    format_version: int
+def _save_frames(item: Item, frames: set[int | None], stills: Stills) -> dict[int | None, str]:
+    """Gives the name of each frame's file. The frame of a still image is None."""
+    by_index = {frame or 0: frame for frame in frames}
+    try:
+        decoded = open_scan(item).frames(math.gcd(*by_index) or 1)
+        wanted = itertools.islice((frame for frame in decoded if frame.index in by_index), len(by_index))
+        names = {by_index[f.index]: stills.save(item, by_index[f.index], f.load()) for f in wanted}
+        if len(names) < len(by_index):
+            raise InputError(f"it has no frame {max(by_index)}")
+    except InputError as error:
+        raise UctkError(f"Nothing was stored. {item.name}: {error}.") from error
+    return names
 
 
 @dataclass
@@ -77,25 +103,30 @@ class Project:
     about: Description
 
     @staticmethod
-    @contextmanager
-    def open(path: PathLike) -> Iterator["Project"]:
-        """One command at a time."""
+    def read(path: PathLike) -> "Project":
+        """Without its lock, which is enough to look at what is finished."""
         root = Path(path).absolute()
         if not (root / PROJECT).is_file():
             raise UctkError(f"{path} is not a labelling project. Make one with `uctk annotate start`.")
-        if (version := load(root / PROJECT, _Versioned).format_version) != FORMAT_VERSION:
-            raise UctkError(f"{path} has format version {version}. Upgrade uctk.")
+        check_version(load(root / PROJECT, _Versioned).format_version, FORMAT_VERSION, path)
+        return Project(root, load(root / PROJECT, Description))
+
+    @staticmethod
+    @contextmanager
+    def open(path: PathLike) -> Iterator["Project"]:
+        """One command at a time."""
+        project = Project.read(path)
         try:
-            lock = filelock.FileLock(root / STATE_FOLDER / "lock").acquire(timeout=0)
+            lock = filelock.FileLock(project.root / STATE_FOLDER / "lock").acquire(timeout=0)
         except filelock.Timeout as error:
             raise UctkError(f"Another command is working in {path}.") from error
         with lock:
-            yield Project(root, load(root / PROJECT, Description))
+            yield project
 
     @property
     def images(self) -> Path:
         """A copy of each image that was proposed or labelled, so that labels outlive the archive."""
-        return self.root / "images"
+        return self.root / IMAGES
 
     @cached_property
     def archive(self) -> list[Item]:
@@ -109,66 +140,70 @@ class Project:
     def copy_in(self, images: list[Labelled]) -> list[Labelled]:
         """The images in order, after those with only a source have been saved in `images` and named."""
         wanted = defaultdict[str, set[int | None]](set)
-        for image in (image for image in images if not image.name):
-            wanted[str(image.source)].add(image.frame)
-        archive = {item.name: item for item in self.archive} if wanted else {}
-        stills = Stills(self.images, archive)
+        for image in images:
+            if not image.name:
+                wanted[str(image.source)].add(image.frame)
+        if not wanted:
+            return images
+        archive = {item.name: item for item in self.archive}
+        with (
+            OwnedFolder(self.root) as folder,
+            tempfile.TemporaryDirectory(dir=scratch_folder(self.root)) as at,
+        ):
+            stills = Stills(Path(at), archive)
+            saved = ordered_map(lambda source: _save_frames(archive[source], wanted[source], stills), wanted)
+            names = {
+                (source, frame): name
+                for source, by_frame in zip(wanted, saved, strict=True)
+                for frame, name in by_frame.items()
+            }
+            staged = [(stage_file(f"{IMAGES}/{name}", stills.folder / name), "") for name in names.values()]
+            for key, outcome in zip(list(names), folder.place(staged), strict=True):
+                if isinstance(outcome, OSError):
+                    raise outcome
+                names[key] = outcome.removeprefix(f"{IMAGES}/") if outcome else names[key]
+        return [replace(i, name=i.name or names[str(i.source), i.frame]) for i in images]
 
-        def copy(source: str) -> dict[int | None, str]:
-            indices = {frame or 0: frame for frame in wanted[source]}
-            try:
-                decoded = open_scan(archive[source]).frames(math.gcd(*indices) or 1)
-                frames = (frame for frame in decoded if frame.index in indices)
-                names = {
-                    indices[frame.index]: stills.save(archive[source], indices[frame.index], frame.load())
-                    for frame in itertools.islice(frames, len(indices))
-                }
-                if len(names) < len(indices):
-                    raise InputError(f"it has no frame {max(indices)}")
-            except InputError as error:
-                raise UctkError(f"Nothing was stored. {source}: {error}.") from error
-            return names
+    def numbered(self, kind: str) -> list[Path]:
+        """All that has a number in the folder of the rounds, imports or models, oldest first."""
+        names = os.listdir(self.root / kind) if (self.root / kind).is_dir() else []
+        return [self.root / kind / name for name in sorted(filter(str.isdecimal, names), key=int)]
 
-        saved = dict(zip(wanted, ordered_map(copy, wanted), strict=True))
-        return [replace(i, name=i.name or saved[str(i.source)][i.frame]) for i in images]
+    def finished(self, kind: str, record: str) -> list[Path]:
+        return [folder for folder in self.numbered(kind) if (folder / record).is_file()]
 
-    def folders(self, kind: str, finished_by: str) -> list[Path]:
-        """Of the rounds, imports or models, oldest first."""
-        found = (path.parent for path in (self.root / kind).glob(f"*/{finished_by}"))
-        return sorted(
-            (folder for folder in found if folder.name.isdigit()), key=lambda folder: int(folder.name)
-        )
-
-    def next_folder(self, kind: str, finished_by: str) -> Path:
-        return (
-            self.root
-            / kind
-            / f"{max((int(f.name) for f in self.folders(kind, finished_by)), default=0) + 1:03d}"
-        )
+    def next_folder(self, kind: str) -> Path:
+        last = max((int(folder.name) for folder in self.numbered(kind)), default=0)
+        return self.root / kind / f"{last + 1:03d}"
 
     def rounds(self) -> dict[Path, Round]:
-        return {folder: load(folder / PROPOSALS, Round) for folder in self.folders("rounds", PROPOSALS)}
+        return {folder: load(folder / PROPOSALS, Round) for folder in self.finished("rounds", PROPOSALS)}
 
     def models(self) -> dict[Path, Trained]:
-        return {folder: load(folder / MODEL, Trained) for folder in self.folders("models", MODEL)}
+        return {folder: load(folder / MODEL, Trained) for folder in self.finished("models", MODEL)}
 
     def proposals(self) -> dict[str, Labelled]:
-        return {image.name: image for own in self.rounds().values() for image in own.proposals}
+        return {image.name: image for batch in self.rounds().values() for image in batch.proposals}
 
-    def history(self) -> Iterator[Labelled]:
-        """Every version of every reviewed label, oldest first."""
-        return itertools.chain.from_iterable(
-            load(f / LABELS, list[Labelled]) for f in self.folders("imports", LABELS)
-        )
+    def imports(self) -> dict[Path, list[Labelled]]:
+        """An image that is marked as a model's withdraws the label that it had."""
+        return {folder: load(folder / LABELS, list[Labelled]) for folder in self.finished("imports", LABELS)}
 
-    def reviewed(self) -> dict[str, Labelled]:
-        return dict(sorted({image.name: image for image in self.history()}.items()))
+    def versions(self) -> dict[str, list[Labelled]]:
+        """Of each image's labels, oldest first."""
+        versions = defaultdict(list)
+        for image in itertools.chain.from_iterable(self.imports().values()):
+            versions[image.name].append(image)
+        return dict(sorted(versions.items()))
+
+    def labelled(self) -> dict[str, Labelled]:
+        """Each image's current labels."""
+        return {name: versions[-1] for name, versions in self.versions().items() if versions[-1].is_label}
 
     def known(self) -> dict[str, Labelled]:
         """All that `images` holds."""
-        return self.proposals() | self.reviewed() | {image.name: image for image in self.about.test}
+        return self.proposals() | self.labelled() | {image.name: image for image in self.about.test}
 
     def labels(self, images: list[Labelled]) -> Labels:
-        return Labels(
-            list(self.about.classes), images, {image.name: self.images / image.name for image in images}
-        )
+        files = {image.name: self.images / image.name for image in images}
+        return Labels(list(self.about.classes), images, files)

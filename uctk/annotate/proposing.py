@@ -4,16 +4,18 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from uctk.annotate.annotators import open_annotator
+from uctk.annotate.annotators import Annotator, open_annotator
 from uctk.annotate.choosing import Chooser
-from uctk.annotate.project import PROPOSALS, Project, Round, save
-from uctk.annotate.status import write_status
+from uctk.annotate.opening import open_project
+from uctk.annotate.project import BATCH, PROPOSALS, Project, Round, save
+from uctk.annotate.reports import write_reports
 from uctk.core.errors import UctkError
 from uctk.core.files import PathLike, new_folder
 from uctk.core.parallel import Progress, silent
 from uctk.data.annotations.records import Labelled
 from uctk.data.annotations.write import redrawn, write_labels
 from uctk.settings import ProposeSettings, RuntimeSettings
+from uctk.settings.annotation import ShapeKind
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,39 @@ class Batch:
     folder: Path
     """What the reviewers open."""
     proposals: list[Labelled]
+
+
+@dataclass(frozen=True)
+class _Proposer:
+    annotator: Annotator | None
+    min_score: float
+    learned_from: int | None
+
+
+def _proposer(project: Project, model: PathLike | None, runtime: RuntimeSettings) -> _Proposer:
+    if model:
+        return _Proposer(open_annotator(Path(model), project.about.classes, runtime), 0, None)
+    if not (models := project.models()):
+        return _Proposer(None, 0, 0)
+    folder, trained = models.popitem()
+    annotator = open_annotator(folder / "run" / "model.onnx", project.about.classes, runtime)
+    return _Proposer(annotator, trained.min_score, trained.images)
+
+
+def _choose(chooser: Chooser, progress: Progress) -> list[Labelled]:
+    chosen = chooser.choose(progress)
+    passed_over = ", ".join(f"{count} {what}" for what, count in chooser.passed_over.items())
+    if not chosen:
+        but_for = f", but for {passed_over}. See --near-duplicates" if passed_over else ""
+        raise UctkError(f"No image is left to propose{but_for}.")
+    if passed_over:
+        log.info("Passed over %s.", passed_over)
+    return [candidate.proposal for candidate in chosen]
+
+
+def _usual_shapes(project: Project) -> ShapeKind | None:
+    drawn = [shape for image in project.labelled().values() for shape in image.shapes]
+    return "boxes" if drawn and all(shape.is_box for shape in drawn) else None
 
 
 def propose_batch(
@@ -35,34 +70,16 @@ def propose_batch(
 ) -> Batch:
     """Pick images that are new to the project, and pre-annotate them with `model` or its latest one."""
     if runtime.adaptive:
-        log.warning("Every image gets all passes: a proposal has no status that one pass could settle.")
-    with Project.open(project) as opened:
-        latest, trained = next(reversed(opened.models().items()), (None, None))
-        path = Path(model) if model else latest and latest / "run" / "model.onnx"
-        annotator = open_annotator(path, opened.about.classes, runtime) if path else None
-        chooser = Chooser(opened, settings, annotator, trained.min_score if trained and not model else 0)
-        chosen = chooser.choose(progress)
-        passed = ", ".join(f"{count} {what}" for what, count in chooser.passed_over.items())
-        if not chosen:
-            raise UctkError(
-                "No image is left to propose"
-                + f", but for {passed}. See --near-duplicates" * bool(passed)
-                + "."
-            )
-        if passed:
-            log.info("Passed over %s.", passed)
-        drawn = [shape for image in opened.reviewed().values() for shape in image.shapes]
-        kind = settings.shapes or ("boxes" if drawn and all(shape.is_box for shape in drawn) else None)
-        proposals = sorted(
-            (redrawn(image, kind) for image in opened.copy_in([c.proposal for c in chosen])),
-            key=lambda i: i.quality,
-        )
-        folder = opened.next_folder("rounds", PROPOSALS)
+        log.warning("Every image gets all passes: a proposal has no status that would allow an early exit.")
+    with open_project(project) as (opened, _):
+        proposer = _proposer(opened, model, runtime)
+        chosen = _choose(Chooser(opened, settings, proposer.annotator, proposer.min_score), progress)
+        kind = settings.shapes or _usual_shapes(opened)
+        proposals = [redrawn(image, kind) for image in opened.copy_in(chosen)]
+        proposals.sort(key=lambda image: image.quality)
+        folder = opened.next_folder("rounds")
         with new_folder(folder) as partial:
-            write_labels(opened.labels(proposals), partial / "batch", settings.to)
-            save(
-                partial / PROPOSALS,
-                Round(tuple(proposals), None if model else trained.images if trained else 0),
-            )
-        write_status(opened)
-    return Batch(folder / "batch", proposals)
+            write_labels(opened.labels(proposals), partial / BATCH, settings.to, served=opened.images)
+            save(partial / PROPOSALS, Round(tuple(proposals), proposer.learned_from))
+        write_reports(opened)
+    return Batch(folder / BATCH, proposals)

@@ -1,8 +1,8 @@
-"""The step that trains the next pre-annotator on all that has been reviewed."""
+"""The step that trains the next pre-annotator on all of a project's labels."""
 
+import contextlib
 import hashlib
 import logging
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,41 +12,55 @@ from msgspec.structs import replace
 
 from uctk.annotate.annotators import Annotator, open_annotator
 from uctk.annotate.compare import compare, write_comparison
-from uctk.annotate.detection import confidence, hits
-from uctk.annotate.project import MODEL, Project, Trained, save
-from uctk.annotate.status import write_status
-from uctk.core.errors import InputError, UctkError
-from uctk.core.files import PathLike, write_bytes
+from uctk.annotate.detection import ImagePairs, best_threshold
+from uctk.annotate.opening import open_project
+from uctk.annotate.project import MODEL, SETTINGS, Project, Trained, save
+from uctk.annotate.reports import write_reports
+from uctk.core.errors import UctkError
+from uctk.core.files import PathLike, new_folder
+from uctk.core.ownership import OwnedFolder
 from uctk.core.parallel import Progress, ordered_map, silent
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.annotations.write import write_labels
 from uctk.data.datasets.item import Item
-from uctk.data.datasets.patients import independent_groups, named_patients
+from uctk.data.datasets.patients import Patients, independent_groups
+from uctk.data.datasets.split import validation_split
 from uctk.data.readers.scans import open_scan
 from uctk.data.tables import read_table, write_table
 from uctk.settings import GroupSettings, InputSettings, RetrainSettings, RuntimeSettings
 
 log = logging.getLogger(__name__)
 
-SETTINGS = "settings.toml"
-_USUAL_THRESHOLD = 0.25
+_SPLIT = "split.csv"
+_TRAINING_LABELS = "labels.json"
 _NETWORK = ("annotator", "yolo_scale", "arch", "encoder", "decoder_channels", "channels", "members", "gate")
 
 
+def _read_settings(path: Path) -> RetrainSettings:
+    try:
+        return msgspec.toml.decode(path.read_text(encoding="utf-8-sig"), type=RetrainSettings)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UctkError(f"{path} cannot be read: {error}") from error
+
+
+def _as_toml(settings: RetrainSettings) -> bytes:
+    values = msgspec.to_builtins(settings)
+    return msgspec.toml.encode({key: value for key, value in values.items() if value is not None})
+
+
 def _patients(project: Project, images: Sequence[Labelled]) -> list[str]:
-    """From the project's pattern or table, or else from DICOM, or else one for each input."""
-    if project.about.groups != GroupSettings():
-        names = [item.name for item in project.archive]
-        named = dict(zip(names, named_patients(names, project.about.groups) or names, strict=True))
-        return [named.get(str(image.source), str(image.source)) for image in images]
+    """The copies in the project have no tags, so this asks the files that they were made from."""
+    has_names = project.about.groups != GroupSettings()
+    patients = Patients(project.archive if has_names else [], project.about.groups)
+    return [patients.of(Item(Path(project.about.archive), str(image.source))) for image in images]
 
-    def stated(name: str) -> str:
-        try:
-            return open_scan(Item(Path(project.about.archive), name)).patient or name
-        except InputError:
-            return name
 
-    return [stated(str(image.source)) for image in images]
+def _earlier_sides(project: Project) -> dict[str, str]:
+    return {
+        name.removeprefix("./"): side
+        for folder in project.models()
+        for _, (name, side) in read_table(folder / _SPLIT, ("path", "split"))
+    }
 
 
 def _split(
@@ -54,132 +68,128 @@ def _split(
 ) -> dict[str, str]:
     """Each model starts from the last, so what any of them trained on can never be held out."""
     everything = [*images, *project.about.test]
-    groups = independent_groups(
-        [Item(project.images, image.name) for image in everything], _patients(project, everything), progress
+    items = [Item(project.images, image.name) for image in everything]
+    groups, test_groups = np.split(
+        independent_groups(items, _patients(project, everything), progress), [len(images)]
     )
-    tested, members = set(groups[len(images) :].tolist()), dict[int, list[str]]()
-    for image, group in zip(images, groups.tolist(), strict=False):
-        if group not in tested:
-            members.setdefault(group, []).append(image.name)
-    if (left_out := len(images) - sum(map(len, members.values()))) > 0:
-        log.warning(
-            "%d image(s) share a patient or scan with the test set, and are not trained on.", left_out
-        )
-    earlier = {
-        name.removeprefix("./"): side
-        for folder in project.models()
-        for _, (name, side) in read_table(folder / "split.csv", ("path", "split"))
-    }
-    sides, wanted = dict[str, str](), settings.validation * (len(images) - left_out)
-    shuffled = [members[group] for group in np.random.default_rng(settings.seed).permutation(list(members))]
-    for names in sorted(shuffled, key=lambda names: not any(name in earlier for name in names)):
-        before = {earlier[name] for name in names if name in earlier}
-        held = before == {"val"} if before else wanted >= len(names) / 2
-        wanted -= held * len(names)
-        sides |= dict.fromkeys(names, "val" if held else "train")
-    if len(set(sides.values())) < 2:
-        raise UctkError(f"{len(members)} independent image(s) are reviewed, too few to train on.")
-    return dict(sorted(sides.items()))
+    is_usable = ~np.isin(groups, test_groups)
+    if not is_usable.all():
+        count = np.count_nonzero(~is_usable)
+        log.warning("%d image(s) share a patient or scan with the test set, and are not trained on.", count)
+    names = [image.name for image, usable in zip(images, is_usable, strict=True) if usable]
+    earlier = _earlier_sides(project)
+    held = validation_split(
+        groups[is_usable],
+        settings.validation,
+        settings.seed,
+        trained=np.array([earlier.get(name) == "train" for name in names], bool),
+        validated=np.array([earlier.get(name) == "val" for name in names], bool),
+    )
+    if held.all() or not held.any():
+        patients = len(np.unique(groups[is_usable]))
+        raise UctkError(f"{patients} independent image(s) are reviewed, too few to train on.")
+    return {name: "val" if is_held else "train" for name, is_held in zip(names, held, strict=True)}
 
 
-def _proposed(
-    annotator: Annotator, project: Project, truth: Sequence[Labelled]
-) -> list[tuple[Labelled, Labelled]]:
-    def propose(image: Labelled) -> tuple[Labelled, Labelled]:
+def _model_folder(project: Project, digest: str, labels: Labels, sides: dict[str, str], toml: bytes) -> Path:
+    """The last folder if it was begun on these very labels and settings and then stopped, or a new one."""
+    for last in project.numbered("models")[-1:]:
+        if not (last / MODEL).exists():
+            if (last / f".{digest}").exists():
+                return last
+            log.info("%s was not finished, and is of other labels or settings. It can be deleted.", last)
+    folder = project.next_folder("models")
+    with new_folder(folder) as partial:
+        write_labels(labels, partial / _TRAINING_LABELS, "coco")
+        write_table(partial / _SPLIT, ("path", "split"), ({"path": n, "split": s} for n, s in sides.items()))
+        (partial / SETTINGS).write_bytes(toml)
+        (partial / f".{digest}").touch()
+    return folder
+
+
+def _starting_weights(project: Project, settings: RetrainSettings) -> str | None:
+    if not (models := list(project.models())):
+        return settings.init
+    last = _read_settings(models[-1] / SETTINGS)
+    if all(getattr(settings, key) == getattr(last, key) for key in _NETWORK):
+        return str(models[-1] / "run")
+    log.warning("The network has changed, so it does not start from the last model's weights.")
+    return settings.init
+
+
+def _train(project: Project, folder: Path, settings: RetrainSettings, progress: Progress) -> None:
+    if settings.annotator == "yolo":
+        from uctk.train.yolo import train_detector as train
+    else:
+        from uctk.train.pipeline import train_model as train  # type: ignore[assignment]
+
+    split = str(folder / _SPLIT)
+    init = _starting_weights(project, settings)
+    train(
+        project.images,
+        folder / "run",
+        replace(settings, split=split, classes=project.about.classes, init=init),
+        masks=folder / _TRAINING_LABELS,
+        inputs=InputSettings(files=split),
+        progress=progress,
+    )
+
+
+def _predict(annotator: Annotator, project: Project, truth: Sequence[Labelled]) -> ImagePairs:
+    def predict(image: Labelled) -> tuple[Labelled, Labelled]:
         scan = open_scan(Item(project.images, image.name))
-        return replace(image, shapes=tuple(annotator(next(scan.frames(1)).load(), scan.geometry)[0])), image
+        shapes, _ = annotator(next(scan.frames(1)).load(), scan.geometry)
+        return replace(image, shapes=tuple(shapes)), image
 
-    return list(ordered_map(propose, truth, annotator.workers))
+    return list(ordered_map(predict, truth, annotator.workers))
 
 
-def best_threshold(images: Sequence[tuple[Labelled, Labelled]]) -> float:
-    """The score from which proposals find the most objects for the fewest false ones, by F1."""
-    ranked = [(sorted(a.shapes, key=confidence, reverse=True), b.shapes) for a, b in images]
-    scores = np.array([confidence(shape) for found, _ in ranked for shape in found])
-    right = np.concatenate([hits(*pair)[:, 0] for pair in ranked])[
-        np.argsort(-scores, kind="stable")
-    ].cumsum()
-    if not right.any():
-        return _USUAL_THRESHOLD
-    f1 = right / (np.arange(1, len(right) + 1) + sum(len(true) for _, true in ranked))
-    return float(np.sort(scores)[::-1][f1.argmax()])
+def _measure(project: Project, folder: Path, held_out: list[Labelled], runtime: RuntimeSettings) -> float:
+    """Writes the model's reports, and gives the score from which it is to propose."""
+    annotator = open_annotator(folder / "run" / "model.onnx", project.about.classes, runtime)
+    validation = _predict(annotator, project, held_out)
+    min_score = best_threshold(validation)
+    test = _predict(annotator, project, project.about.test)
+    with OwnedFolder(project.root) as owned:
+        for name, images in (("validation", validation), ("test", test)):
+            if reviewed := [(predicted, true) for predicted, true in images if true.is_reviewed]:
+                metrics = compare(reviewed, project.about.classes, min_score)
+                write_comparison(metrics, f"models/{folder.name}/{name}", owned.writing)
+    return min_score
+
+
+def _remember(project: Project, settings: RetrainSettings) -> None:
+    path = project.root / SETTINGS
+    with contextlib.suppress(UctkError, FileNotFoundError):
+        if _read_settings(path) == settings:  # The user may have written it.
+            return
+    with OwnedFolder(project.root) as owned:
+        owned.write_bytes(SETTINGS, _as_toml(settings))
 
 
 def retrain(
     project: PathLike, settings: RetrainSettings | None = None, *, progress: Progress = silent
 ) -> Path:
     """Gives the new model's folder. Without `settings`, those of the last time hold. It can resume."""
-    from uctk.train.pipeline import train_model
-
-    with Project.open(project) as opened:
-        reviewed, stored = opened.reviewed(), opened.root / SETTINGS
-        settings = settings or (_stored(stored) if stored.exists() else RetrainSettings())
+    with open_project(project) as (opened, _):
+        remembered = opened.root / SETTINGS
+        settings = settings or (_read_settings(remembered) if remembered.exists() else RetrainSettings())
         if settings.split or settings.classes or settings.spacing:
             raise UctkError("A project sets its own split and classes, and its images have no spacing.")
-        typed = msgspec.toml.encode(
-            {key: value for key, value in msgspec.to_builtins(settings).items() if value is not None}
-        )
-        digest = hashlib.sha256(msgspec.json.encode(reviewed) + typed).hexdigest()
-        latest, trained = next(reversed(opened.models().items()), (None, None))
-        if latest and trained and trained.labels_hash == digest:
-            log.info("No label or setting has changed since the last model.")
-            return latest
-        sides, folder = (
-            _split(opened, list(reviewed.values()), settings, progress),
-            opened.next_folder("models", MODEL),
-        )
-        if not (folder / f".{digest}").exists():  # Any work here was begun on other labels or settings.
-            shutil.rmtree(folder, ignore_errors=True)
-            write_labels(
-                Labels(list(opened.about.classes), [reviewed[name] for name in sides]),
-                folder / "labels.json",
-                "coco",
-            )
-            write_table(
-                folder / "split.csv", ("path", "split"), ({"path": n, "split": s} for n, s in sides.items())
-            )
-            write_bytes(folder / SETTINGS, typed)
-            write_bytes(folder / f".{digest}", b"")
-        start = settings.init
-        if latest and all(
-            getattr(settings, key) == getattr(_stored(latest / SETTINGS), key) for key in _NETWORK
-        ):
-            start = str(latest / "run")
-        elif latest:
-            log.warning("The network has changed, so it does not start from the last model's weights.")
-        table = str(folder / "split.csv")
-        learn = train_model
-        if settings.annotator == "yolo":
-            from uctk.train.yolo import train_detector as learn  # type: ignore[assignment]
-        own = replace(settings, split=table, classes=opened.about.classes, init=start)
-        learn(
-            opened.images,
-            folder / "run",
-            own,
-            masks=folder / "labels.json",
-            inputs=InputSettings(files=table),
-            progress=progress,
-        )
-
-        annotator = open_annotator(
-            folder / "run" / "model.onnx", opened.about.classes, RuntimeSettings(device=settings.device)
-        )
-        held = _proposed(annotator, opened, [reviewed[name] for name, side in sides.items() if side == "val"])
-        min_score = best_threshold(held)
-        write_comparison(compare(held, opened.about.classes, min_score), folder / "validation")
-        if opened.about.test:
-            write_comparison(
-                compare(_proposed(annotator, opened, opened.about.test), opened.about.classes, min_score),
-                folder / "test",
-            )
-        write_bytes(stored, typed)
+        labelled = opened.labelled()
+        toml = _as_toml(settings)
+        digest = hashlib.sha256(msgspec.json.encode(labelled) + toml).hexdigest()
+        for latest, trained in list(opened.models().items())[-1:]:
+            if trained.labels_hash == digest:
+                log.info("No label or setting has changed since the last model.")
+                return latest
+        sides = _split(opened, list(labelled.values()), settings, progress)
+        labels = Labels(list(opened.about.classes), [labelled[name] for name in sides])
+        folder = _model_folder(opened, digest, labels, sides, toml)
+        _train(opened, folder, settings, progress)
+        held_out = [labelled[name] for name, side in sides.items() if side == "val"]
+        min_score = _measure(opened, folder, held_out, RuntimeSettings(device=settings.device))
+        _remember(opened, settings)
         save(folder / MODEL, Trained(settings.annotator, len(sides), digest, min_score))
-        write_status(opened)
+        write_reports(opened)
     return folder
-
-
-def _stored(path: Path) -> RetrainSettings:
-    try:
-        return msgspec.toml.decode(path.read_text(encoding="utf-8-sig"), type=RetrainSettings)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise UctkError(f"{path} cannot be read: {error}") from error

@@ -2,6 +2,7 @@
 
 import functools
 import typing
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,30 +24,42 @@ from uctk.settings.annotation import ShapeKind
 from uctk.settings.base import LabelFormat
 
 if TYPE_CHECKING:
-    from uctk.annotate.status import ProjectStatus
+    from uctk.annotate.reports import ProjectStatus
 
+_MARKS = {
+    "model": "by a model and not reviewed",
+    "certified": "certified",
+    "accepted": "accepted",
+    "corrected": "corrected",
+    "human": "drawn by a person",
+}
 _FORMAT = click.Choice(typing.get_args(LabelFormat))
 _to = click.option("--to", type=_FORMAT, required=True, help="The format to write.")
 _from = click.option(
     "--from", "kind", type=_FORMAT, help="The format to read. Default: found from the files."
 )
 _project = click.argument("project", type=options.PATH)
-_annotations = click.argument("source", metavar="ANNOTATIONS", type=options.PATH)
 
 
-@click.command()
-@_annotations
+@click.command(cls=options.Grouped, first=("output", "to", "take", "images", "shapes"))
+@click.argument("source", metavar="ANNOTATIONS", type=options.PATH)
 @options.output("A new folder, or a .json or .xml file for the formats that are one file.")
 @_to
 @_from
 @options.settings(settings=ConvertSettings, inputs=InputSettings)
 def convert(**arguments: Any) -> None:
-    """Turn labels from one tool's format into another's. ANNOTATIONS is a file, a folder or a ZIP file."""
-    from uctk.data.annotations.write import convert_labels
+    """Turn labels from one tool's format into another's.
+
+    ANNOTATIONS is a file, a folder, a ZIP file, or a scored folder whose masks have been reviewed.
+    """
+    from uctk.annotate.converting import convert_labels
 
     labels = convert_labels(**arguments)
     shapes = sum(len(image.shapes) for image in labels.images)
     say(f"Wrote {shapes} shape(s) on {len(labels.images)} image(s) to {arguments['output']}")
+    marks = Counter(image.mark for image in labels.images)
+    if marks.keys() != {"human"}:
+        say("  " + ", ".join(f"{count} {_MARKS[mark]}" for mark, count in marks.most_common()))
 
 
 @click.group()
@@ -60,15 +73,17 @@ def _say_rows(rows: list[dict[str, Any]]) -> None:
 
 
 def _say_status(status: "ProjectStatus") -> None:
+    certified = f"; {status.certified} certified" if status.certified else ""
     say(
-        f"{status.reviewed} image(s) reviewed, {status.empty} of them empty; {status.waiting} out for review."
+        f"{status.reviewed} image(s) reviewed, {status.empty} of them empty{certified}; "
+        f"{status.waiting} out for review."
     )
     say("  " + ", ".join(f"{name}: {count}" for name, count in status.shapes.items()))
     _say_rows(status.rounds)
     _say_rows(status.models)
 
 
-@annotate.command()
+@annotate.command(cls=options.Grouped, first=("classes", "test", "group_pattern", "groups"))
 @_project
 @click.argument("images", type=options.PATH)
 @click.option("--classes", type=options.CommaSeparated(str), required=True, help="Such as 2,3,4A,4B,4C,5.")
@@ -82,7 +97,7 @@ def start(**arguments: Any) -> None:
     say(f"Started {made.root} on {len(made.archive)} input(s). Next: uctk annotate propose")
 
 
-@annotate.command()
+@annotate.command(cls=options.Grouped, first=("size", "to", "model", "select", "shapes"))
 @_project
 @click.option(
     "--model", type=options.PATH, help="A model file. Default: the project's latest, if it has one."
@@ -99,11 +114,11 @@ def propose(**arguments: Any) -> None:
 
 @annotate.command("import")
 @_project
-@_annotations
+@click.argument("source", metavar="[ANNOTATIONS]", type=options.PATH, required=False)
 @_from
 @options.settings(settings=ImportSettings)
 def import_(**arguments: Any) -> None:
-    """Take in reviewed labels. Each image that ANNOTATIONS lists counts as reviewed."""
+    """Take in the labels that people changed or accepted, in ANNOTATIONS or with `uctk review`."""
     from uctk.annotate.importing import import_labels
     from uctk.annotate.status import project_status
 
@@ -112,7 +127,10 @@ def import_(**arguments: Any) -> None:
     if done.outdated:
         say(f"  Kept the later labels of {some(done.outdated)}. To go back to these, pass --revert.")
     if done.unreviewed:
-        say(f"  Left out {some(done.unreviewed)}, which only a model has labelled.")
+        say(
+            f"  Left out {len(done.unreviewed)} that nobody changed or accepted: {some(done.unreviewed)}. "
+            "If a person has checked them, pass --accept."
+        )
     _say_status(project_status(arguments["project"]))
 
 
@@ -125,7 +143,7 @@ def _remembered(command: options.Command) -> options.Command:
     return call
 
 
-@annotate.command()
+@annotate.command(cls=options.Grouped, first=("epochs", "annotator", "init", "device", "config"))
 @_project
 @click.option("--config", type=options.PATH, help="A TOML file of settings. Default: those of the last time.")
 @_remembered
@@ -168,12 +186,12 @@ def compare(**arguments: Any) -> None:
     """Compare two sets of labels, such as a junior's (FIRST) and a senior's (FINAL)."""
     from uctk.annotate.compare import ACTIONS, compare_labels
 
-    found = compare_labels(**arguments)
-    _say_rows([{name: found[name] for name in ("images", *ACTIONS, "saved", "map50", "map50_95")}])
-    names = [*found["classes"], "(nothing)"]
+    metrics = compare_labels(**arguments)
+    _say_rows([{name: metrics[name] for name in ("images", *ACTIONS, "saved", "map50", "map50_95")}])
+    names = [*metrics["classes"], "(nothing)"]
     say_table(
         ["first \\ final", *names],
-        [[name, *row] for name, row in zip(names, found["confusion"], strict=True)],
+        [[name, *row] for name, row in zip(names, metrics["confusion"], strict=True)],
     )
 
 

@@ -3,6 +3,7 @@
 Coordinates lie on pixel edges: the first pixel spans 0 to 1, and is inside if its centre is.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -15,10 +16,12 @@ from pycocotools import mask as coco_mask
 from uctk.core.errors import InputError
 from uctk.core.records import Array, Box, UInt8Array
 from uctk.data.preprocess import reframe
-from uctk.data.readers.pixels import check_size
+from uctk.data.readers.limits import check_size
 
 Corners = tuple[float, float, float, float]
 """Left, top, right, bottom."""
+MAX_SHAPES = 20_000
+"""In one image."""
 _FARTHEST = 100_000
 _ELLIPSE_CORNERS = 64
 _EDITING_TOLERANCE = 1.0
@@ -26,15 +29,41 @@ _EDITING_TOLERANCE = 1.0
 
 def to_runs(values: Array) -> list[int]:
     """Lengths of the runs of a flat mask. The first run is of zeros, and may be empty."""
-    changes = np.flatnonzero(np.diff(values, prepend=False))
-    return list(np.diff(changes, prepend=0, append=len(values)).tolist())
+    changes = (values[1:] != values[:-1]).nonzero()[0] + 1
+    edges = np.concatenate([[0, 0] if values[:1].any() else [0], changes, [len(values)]])
+    return list((edges[1:] - edges[:-1]).tolist())
 
 
-def from_runs(runs: Sequence[int], shape: tuple[int, int]) -> Array:
+def _check_runs(runs: Sequence[int], shape: tuple[int, int]) -> None:
     check_size(*shape)
     if sum(runs) != math.prod(shape) or min(runs) < 0:
         raise InputError(f"a mask's runs cover {sum(runs)} pixels, and its size is {math.prod(shape)}")
+
+
+def from_runs(runs: Sequence[int], shape: tuple[int, int]) -> Array:
+    _check_runs(runs, shape)
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(shape)
+
+
+def band_from_runs(runs: Sequence[int], shape: tuple[int, int]) -> tuple[Array, int]:
+    """Only the rows from the mask's first to its last, and the number of the first."""
+    _check_runs(runs, shape)
+    width = shape[1]
+    ends = np.cumsum(runs)
+    top = min(runs[0] // width, shape[0] - 1)
+    bottom = max(-(-int(ends[len(runs) // 2 * 2 - 1]) // width), top + 1)
+    in_band = np.diff(ends.clip(top * width, bottom * width), prepend=top * width)
+    return np.repeat(np.arange(len(runs)) % 2 == 1, in_band).reshape(-1, width), top
+
+
+def band_to_runs(band: Array, top: int, height: int) -> list[int]:
+    """The reverse of `band_from_runs`."""
+    rows, width = band.shape
+    runs = to_runs(band.ravel())
+    runs[0] += top * width
+    if below := (height - top - rows) * width:
+        runs += [runs.pop() + below] if len(runs) % 2 else [below]
+    return runs
 
 
 def _checked(corners: Iterable[float]) -> Corners:
@@ -90,6 +119,15 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         left, top, right, bottom = self.box
         return math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)
 
+    def bounds_within(self, width: int, height: int) -> Box:
+        left, top, right, bottom = self.bounds
+        return (
+            min(max(left, 0), width),
+            min(max(top, 0), height),
+            max(min(right, width), 0),
+            max(min(bottom, height), 0),
+        )
+
     def mask(self, window: Box) -> Array:
         """Its pixels inside a window of the image."""
         left, top, right, bottom = window
@@ -97,8 +135,12 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
             x, y, x_end, y_end = self.bounds
             if x_end <= left or y_end <= top or x >= right or y >= bottom:
                 return np.zeros((bottom - top, right - left), bool)
-            own = from_runs(self.runs, (y_end - y, x_end - x))
-            return reframe(own, (left - x, top - y, right - x, bottom - y))
+            whole = from_runs(self.runs, (y_end - y, x_end - x))
+            return (
+                whole
+                if window == (x, y, x_end, y_end)
+                else reframe(whole, (left - x, top - y, right - x, bottom - y))
+            )
         if right <= left or bottom <= top:
             return np.zeros((max(bottom - top, 0), max(right - left, 0)), bool)
         check_size(bottom - top, right - left)
@@ -163,7 +205,7 @@ def turned(corners: Array, degrees: float, about: Sequence[float]) -> Array:
 def paint(
     shapes: Sequence[Shape], labels: Sequence[int], size: tuple[int, int], window: Box | None = None
 ) -> UInt8Array:
-    """An (H, W) map of labels, or a window of it. Where shapes overlap, the one with the smaller box shows."""
+    """An (H, W) map of labels, or a window of it. Of shapes that overlap, that with the smaller box shows."""
     check_size(*size)
     x, y, x_end, y_end = window or (0, 0, size[1], size[0])
     canvas = np.zeros((y_end - y, x_end - x), np.uint8)
@@ -182,15 +224,20 @@ def area(box: Corners) -> float:
 def parts_of(mask: Array) -> Iterable[tuple[Array, tuple[slice, slice]]]:
     """Each connected part of a boolean mask, cut to its box, and where that box lies."""
     _, numbered, stats, _ = cv2.connectedComponentsWithStats(np.ascontiguousarray(mask).view(np.uint8))
-    for number, (x, y, width, height, _) in enumerate(stats[1:].tolist(), start=1):
+    for number in range(1, len(stats)):
+        x, y, width, height, _ = stats[number].tolist()
         window = np.s_[y : y + height, x : x + width]
         yield numbered[window] == number, window
 
 
 def shapes_of(labels: UInt8Array, classes: Sequence[str]) -> list[Shape]:
     """A shape for each connected part of each class."""
-    return [
+    shapes = (
         Shape.of_mask(name, part, window[1].start, window[0].start)
         for label, name in enumerate(classes[: labels.max()], start=1)
         for part, window in parts_of(labels == label)
-    ]
+    )
+    first = list(itertools.islice(shapes, MAX_SHAPES + 1))
+    if len(first) > MAX_SHAPES:
+        raise InputError(f"its mask has over the limit of {MAX_SHAPES:,} separate parts")
+    return first

@@ -26,6 +26,8 @@ class RetrainSettings(TrainSettings, frozen=True):
 
 
 class ProposeSettings(Settings, frozen=True):
+    heading = "Choosing the batch"
+
     size: Annotated[Count, "Images in the batch."] = 100
     to: Annotated[LabelFormat, "The format of the reviewers' tool."] = "cvat"
     shapes: Annotated[ShapeKind | None, "Default: masks, or boxes where reviewers have drawn only boxes."] = (
@@ -41,15 +43,24 @@ class ProposeSettings(Settings, frozen=True):
 
 
 class ImportSettings(Settings, frozen=True):
-    files: Annotated[str | None, "A table whose `path` column lists the only images that were reviewed."] = (
-        None
-    )
-    accept: Annotated[bool, "A person has checked the labels, though the file does not show it."] = False
+    heading = "What counts as reviewed"
+
+    files: Annotated[
+        str | None, "A table whose `path` column lists the images that were reviewed, with any `decision`."
+    ] = None
+    accept: Annotated[bool, "A person has checked the proposals that came back unchanged."] = False
     revert: Annotated[bool, "Let the proposal or an earlier label replace a later one."] = False
 
 
 class ConvertSettings(Settings, frozen=True):
+    heading = "Converting"
+
     shapes: Annotated[ShapeKind | None, "Redraw the shapes. Default: each stays what it is."] = None
     images: Annotated[str | None, "The folder of the images, if it is not found by itself."] = None
     classes: Annotated[tuple[str, ...], "Names for the numbers in masks or YOLO files that have none."] = ()
     copy_images: Annotated[bool, "Put the images beside the labels."] = True
+    take: Annotated[
+        Literal["accepted", "fix"] | None,
+        "From a scored folder: the certified, accepted and corrected masks (the default), or those to fix.",
+    ] = None
+    encoding: Annotated[str | None, "That of the JSON or XML files, such as gbk. Default: UTF-8."] = None

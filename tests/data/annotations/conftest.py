@@ -29,5 +29,8 @@ def labels(tmp_path):
         "model.png": (Shape.of_polygons("2", [(10, 10, 30, 10, 20, 30)], 0.75),),
     }
     files = {name: save(tmp_path / "source" / name, np.full(SIZE, 90, np.uint8)) for name in shapes}
-    images = [Labelled(name, *SIZE[::-1], own, "model" if name == "model.png" else "human") for name, own in shapes.items()]
+    images = [
+        Labelled(name, *SIZE[::-1], own, "model" if name == "model.png" else "human")
+        for name, own in shapes.items()
+    ]
     return Labels(["2", "4A", "no"], images, files)

@@ -13,7 +13,7 @@ from uctk.annotate.compare import compare
 from uctk.data.annotations import brush
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.annotations.write import write_labels
-from uctk.data.shapes import Shape, bridged
+from uctk.data.shapes import Shape, bridged, to_runs
 
 masks = arrays(bool, st.tuples(st.integers(1, 14), st.integers(1, 14))).filter(np.any)
 
@@ -33,9 +33,13 @@ def test_the_brush_code_is_label_studios(mask, zoom):
     from label_studio_sdk.converter import brush as theirs
 
     mask = mask.repeat(zoom, 0).repeat(zoom, 1)
-    assert np.array_equal(theirs.decode_rle(brush.encode(mask)).reshape(*mask.shape, 4)[..., 3] > 0, mask)
+    assert np.array_equal(
+        theirs.decode_rle(brush.encode(to_runs(mask.ravel()))).reshape(*mask.shape, 4)[..., 3] > 0, mask
+    )
     painted = np.dstack([mask * value for value in (200, 30, 30, 255)]).astype(np.uint8)[:30, :30]
-    assert np.array_equal(brush.decode(theirs.encode_rle(painted.ravel()), painted.shape[:2]), mask[:30, :30])
+    assert brush.decode(theirs.encode_rle(painted.ravel()), painted.shape[:2]) == to_runs(
+        mask[:30, :30].ravel()
+    )
 
 
 def random_pairs(seed):

@@ -5,19 +5,20 @@ each less one (4). A block has a bit for `repeat`, two that pick a width, its le
 then one value or that many.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from uctk.core.errors import InputError
-from uctk.core.records import Array
-from uctk.data.shapes import to_runs
 
 _WIDTHS = (3, 4, 8, 16)
 _LONGEST = 1 << _WIDTHS[-1]
 
 
-def encode(mask: Array) -> list[int]:
-    bits = [f"{4 * mask.size:032b}{7:05b}", *(f"{width - 1:04b}" for width in _WIDTHS)]
-    for index, pixels in enumerate(to_runs(mask.ravel())):
+def encode(runs: Sequence[int]) -> list[int]:
+    """From the runs of a mask of the whole image, row by row."""
+    bits = [f"{4 * sum(runs):032b}{7:05b}", *(f"{width - 1:04b}" for width in _WIDTHS)]
+    for index, pixels in enumerate(runs):
         for left in range(4 * pixels, 0, -_LONGEST):
             length = min(left, _LONGEST) - 1
             choice = 2 if length < 1 << _WIDTHS[2] else 3
@@ -27,9 +28,10 @@ def encode(mask: Array) -> list[int]:
     return list(int(text, 2).to_bytes(len(text) // 8))
 
 
-def decode(code: list[int], shape: tuple[int, int]) -> Array:
-    """Where the brush is at least half opaque."""
-    bits, position = f"{int.from_bytes(bytes(code)):0{8 * len(code)}b}", 0
+def decode(code: list[int], shape: tuple[int, int]) -> list[int]:
+    """The runs of where the brush is at least half opaque."""
+    bits = f"{int.from_bytes(bytes(code)):0{8 * len(code)}b}"
+    position = 0
 
     def take(count: int) -> int:
         nonlocal position
@@ -37,15 +39,22 @@ def decode(code: list[int], shape: tuple[int, int]) -> Array:
             raise InputError("a brush mask is cut short")
         return int(bits[position - count : position], 2)
 
-    total, value_width, widths = take(32), take(5) + 1, [take(4) + 1 for _ in range(4)]
+    total = take(32)
+    value_width = take(5) + 1
+    widths = [take(4) + 1 for _ in range(4)]
     if total != 4 * shape[0] * shape[1]:
         raise InputError(f"a brush mask has {total // 4} pixels, and its image is {shape[1]}x{shape[0]}")
-    values, ends = list[int](), [0]
+    values: list[int] = []
+    ends = [0]
     while ends[-1] < total:
-        repeat, length = take(1), take(widths[take(2)]) + 1
+        repeat = take(1)
+        length = take(widths[take(2)]) + 1
         for _ in range(1 if repeat else length):
             values.append(take(value_width))
             ends.append(ends[-1] + (length if repeat else 1))
     alphas = np.diff(np.minimum(ends, total) // 4)  # Every fourth value is an alpha.
-    opacity = np.array(values)
-    return np.repeat(opacity > opacity[alphas > 0].max() / 2, alphas).reshape(shape)
+    opacity = np.array(values)[alphas > 0]
+    is_painted = opacity > opacity.max() / 2
+    starts = np.cumsum(alphas[alphas > 0]) - alphas[alphas > 0]
+    changes = starts[np.diff(is_painted, prepend=False)]
+    return list(np.diff(changes, prepend=0, append=total // 4).tolist())

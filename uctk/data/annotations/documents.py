@@ -9,6 +9,7 @@ from xml.etree import ElementTree as xml
 import msgspec
 
 from uctk.core.errors import UctkError
+from uctk.data.tables import read_text
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
 
@@ -30,9 +31,9 @@ def put_json(path: Path, value: Any) -> None:
 def put_xml(path: Path, root: xml.Element, declared: bool = True) -> None:
     xml.indent(root)
     text = xml.tostring(root, "unicode")
-    if found := _NOT_XML.search(text):
-        raise UctkError(f"XML cannot hold the character {found[0]!r}, which is in a name. Rename it.")
-    put(path, ('<?xml version="1.0" encoding="utf-8"?>\n' * declared + f"{text}\n").encode())
+    if forbidden := _NOT_XML.search(text):
+        raise UctkError(f"XML cannot hold the character {forbidden[0]!r}, which is in a name. Rename it.")
+    put_lines(path, ['<?xml version="1.0" encoding="utf-8"?>', text] if declared else [text])
 
 
 def element(parent: xml.Element, tag: str, **children: object) -> xml.Element:
@@ -48,4 +49,4 @@ def number(value: float) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
-    return [line for raw in path.read_text(encoding="utf-8-sig").splitlines() if (line := raw.strip())]
+    return [line for raw in read_text(path).splitlines() if (line := raw.strip())]

@@ -70,7 +70,7 @@ class Fingerprint(NamedTuple):
         return "-".join([f"px{self.pixels}", *self.classes])
 
     def is_still(self, now: "Fingerprint", declared: Collection[str]) -> bool:
-        """`declared` has the `class_codes` of the set. A class that has left it was renamed, not corrected."""
+        """`declared` has the `class_codes` of the set. A class that is not there was only renamed."""
         return self.pixels == now.pixels and all(
             before == after or before not in declared
             for before, after in zip(self.classes, now.classes, strict=False)

@@ -3,16 +3,19 @@
 import base64
 import io
 import math
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from uctk.data.annotations.documents import number, put_json
+from uctk.data.annotations.documents import number, put, put_json
+from uctk.data.annotations.marks import REVIEWED, STAMP_KEY
 from uctk.data.annotations.reader import Reader, grouped
 from uctk.data.annotations.records import Labels
-from uctk.data.readers.pixels import check_size
+from uctk.data.readers.limits import check_size
 from uctk.data.readers.scans import split_name
 from uctk.data.shapes import Shape, ellipse
 
@@ -21,7 +24,9 @@ _MODEL = "model, quality "
 
 
 def _shape(entry: dict[str, Any]) -> Shape | None:
-    name, points, note = entry["label"], entry["points"], entry.get("description") or ""
+    name = entry["label"]
+    points = entry["points"]
+    note = entry.get("description") or ""
     score = float(note.removeprefix(_MODEL).split()[0]) if note.startswith(_MODEL) else None
     match entry.get("shape_type") or "polygon":
         case "polygon" | "oriented_rectangle":
@@ -29,7 +34,8 @@ def _shape(entry: dict[str, Any]) -> Shape | None:
         case "rectangle":
             return Shape.of_polygons(name, [points], score).as_box()
         case "circle":
-            (x, y), radius = points[0], math.dist(*points)
+            x, y = points[0]
+            radius = math.dist(*points)
             return Shape.of_polygons(name, [ellipse((x - radius, y - radius, x + radius, y + radius))], score)
         case "mask":
             with Image.open(io.BytesIO(base64.b64decode(entry["mask"])), formats=["PNG"]) as picture:
@@ -40,21 +46,36 @@ def _shape(entry: dict[str, Any]) -> Shape | None:
     return None
 
 
-def read(path: Path, content: tuple[Path, dict[str, Any]], reader: Reader) -> None:
-    """`content` is the data set's folder and the file's JSON."""
-    (root, document), shapes = content, []
+def _shapes(document: dict[str, Any], reader: Reader) -> Iterator[tuple[object, Shape]]:
+    """Each with its group."""
     for entry in document["shapes"]:
         if shape := _shape(entry):
-            shapes.append((entry.get("group_id"), shape))
+            yield entry.get("group_id"), shape
         else:
             reader.leave_out(f"shapes of the kind {entry['shape_type']}")
-    stated = document["imagePath"].replace("\\", "/").rpartition("/")[2]
-    beside = path.parent / stated
-    if not beside.is_file() and split_name(stated)[0] != path.stem:  # Both files were renamed.
-        stated = path.stem + stated[len(split_name(stated)[0]) :]
-    name = (path.parent.relative_to(root) / stated).as_posix()
-    size = int(document.get("imageWidth") or 0), int(document.get("imageHeight") or 0)
-    reader.add(name, size, grouped(shapes), path, file=beside if beside.is_file() else None)
+
+
+def read(path: Path, content: tuple[Path, dict[str, Any]], reader: Reader) -> None:
+    """`content` is the data set's folder and the file's JSON."""
+    root, document = content
+    stated = document["imagePath"].replace("\\", "/")
+    file_name = stated.rpartition("/")[2]
+    # The path is from the JSON file, and either may have been moved since.
+    file = next(filter(Path.is_file, [path.parent / stated, path.parent / file_name]), None)
+    if file is None and split_name(file_name)[0] != path.stem:  # Both files were renamed.
+        file_name = path.stem + file_name[len(split_name(file_name)[0]) :]
+    name = (path.parent.relative_to(root) / file_name).as_posix()
+    if file is None and document.get("imageData") and not reader.locate(name, path):
+        put(file := reader.scratch / name, base64.b64decode(document["imageData"]))
+    reader.add(
+        name,
+        (int(document.get("imageWidth") or 0), int(document.get("imageHeight") or 0)),
+        grouped(_shapes(document, reader)),
+        path,
+        file=file and Path(os.path.normpath(file)),
+        stamp=document.get(STAMP_KEY),
+        is_confirmed=(document.get("flags") or {}).get(REVIEWED) is True,
+    )
 
 
 def _entries(shape: Shape) -> list[dict[str, Any]]:
@@ -89,4 +110,10 @@ def write(labels: Labels, folder: Path) -> None:
             "imageHeight": image.height,
             "imageWidth": image.width,
         }
-        put_json(folder / f"{stem}.json", {"version": "5.5.0", "flags": {}, "shapes": shapes, **picture})
+        # LabelMe shows a flag as a box to tick, and saves again the keys that it does not know.
+        flags = {} if image.is_label else {REVIEWED: False}
+        stamp = {STAMP_KEY: labels.stamps[image.name]} if image.name in labels.stamps else {}
+        put_json(
+            folder / f"{stem}.json",
+            {"version": "5.5.0", "flags": flags, "shapes": shapes, **picture, **stamp},
+        )

@@ -5,19 +5,27 @@ where the format has room, and always in a table beside it. It holds for as long
 tools that drop both, the fingerprints of a model's outlines are also kept in the user's cache folder.
 """
 
+import contextlib
 import dataclasses
 import logging
 import typing
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
 
 from uctk.core.errors import UctkError, some
 from uctk.core.files import cache_folder
+from uctk.core.records import Array
 from uctk.data.annotations.fingerprints import Fingerprint, class_codes, extent
+from uctk.data.annotations.flat_names import unflattened
 from uctk.data.annotations.records import Labelled, Labels, Mark
+from uctk.data.names import Finder
+from uctk.data.shapes import Shape
 from uctk.data.tables import read_table, write_table
 
 log = logging.getLogger(__name__)
@@ -29,6 +37,7 @@ REVIEWED = "reviewed"
 """The tag or flag by which a reviewer accepts an image in a labelling tool."""
 _COLUMNS = ("path", "quality", "shapes", "reviewed", "mark", "fingerprint")
 _MARKS: tuple[Mark, ...] = typing.get_args(Mark)
+_CAN_LAPSE = ("model", "certified", "accepted")
 _DEEPEST_BELOW_TABLE = 2
 
 
@@ -38,8 +47,7 @@ class Stamp(NamedTuple):
 
     @staticmethod
     def of(image: Labelled) -> "Stamp":
-        can_lapse = image.mark not in ("human", "corrected")
-        return Stamp(image.mark, Fingerprint.of(image) if can_lapse else None)
+        return Stamp(image.mark, Fingerprint.of(image) if image.mark in _CAN_LAPSE else None)
 
     @staticmethod
     def parse(text: object) -> "Stamp | None":
@@ -54,13 +62,27 @@ Stamps = dict[str, Stamp]
 """By the image's name. A person's own labels need none."""
 
 
-def stamps_of(labels: Labels) -> Stamps:
-    return {image.name: Stamp.of(image) for image in labels.images if image.mark != "human"}
+def as_every_format_keeps_it(image: Labelled) -> Labelled:
+    """Tools round to two decimals, and YOLO's corners lie inside the image. Neither may count as an edit."""
+
+    def kept(corners: Sequence[float]) -> Array:
+        return np.reshape(corners, (-1, 2)).clip(0, (image.width, image.height)).round(2).ravel()
+
+    def redraw(shape: Shape) -> Shape:
+        if shape.polygons:
+            return Shape.of_polygons(shape.name, map(kept, shape.polygons), shape.score)
+        return Shape.of_box(shape.name, kept(shape.box), shape.score) if shape.is_box else shape
+
+    return replace(image, shapes=tuple(map(redraw, image.shapes))) if image.mark in _CAN_LAPSE else image
 
 
-def write_marks(labels: Labels, stamps: Stamps, folder: Path) -> None:
-    """The table, with the worst image first."""
-    images = sorted((image for image in labels.images if image.name in stamps), key=lambda i: i.quality)
+def stamps_of(images: Sequence[Labelled]) -> Stamps:
+    return {image.name: Stamp.of(image) for image in images if image.mark != "human"}
+
+
+def write_table_of_marks(images: Sequence[Labelled], stamps: Stamps, folder: Path) -> None:
+    """The worst image first."""
+    images = sorted((image for image in images if image.name in stamps), key=lambda i: i.quality)
     rows = (
         {
             "path": image.name,
@@ -83,20 +105,21 @@ def find_table(folder: Path) -> Path | None:
     return next((path for path in candidates if path.is_file()), None)
 
 
-def read_marks(path: Path) -> Stamps:
-    try:
-        rows = read_table(path, ("path", "mark", "fingerprint"))
-    except UctkError:  # The first release's table says only whether an image was reviewed.
-        rows = [
-            (line, [name, "corrected" if reviewed.lower() == "yes" else "model", ""])
-            for line, (name, reviewed) in read_table(path, ("path", "reviewed"))
-        ]
+def _read_table_of_marks(path: Path) -> Stamps:
     stamps = {}
-    for line, (name, mark, fingerprint) in rows:
-        if (stamp := Stamp.parse(f"{mark.lower()}:{fingerprint.lower()}")) is None:
+    for line, (name, reviewed, mark, fingerprint) in read_table(path, ("path", "reviewed"), _COLUMNS[-2:]):
+        # The first release's table says only whether an image was reviewed.
+        mark = mark.lower() or ("corrected" if reviewed.lower() == "yes" else "model")
+        if (stamp := Stamp.parse(f"{mark}:{fingerprint.lower()}")) is None:
             raise UctkError(f"{path}, line {line}: the mark {mark!r} is none of {', '.join(_MARKS)}.")
-        stamps[name.removeprefix("./")] = stamp
+        stamps[unflattened(name.removeprefix("./"))] = stamp
     return stamps
+
+
+def read_tables_near(folders: Iterable[Path]) -> Stamps:
+    """The marks of the sets that these folders belong to."""
+    tables = dict.fromkeys(filter(None, map(find_table, dict.fromkeys(folders))))
+    return {name: stamp for path in tables for name, stamp in _read_table_of_marks(path).items()}
 
 
 def _has_outline(image: Labelled) -> bool:
@@ -112,11 +135,11 @@ def _record_of_outlines() -> Path:
     return cache_folder() / "model-outlines-1.txt"
 
 
-def remember_model_output(labels: Labels, stamps: Stamps) -> None:
+def remember_model_output(images: Sequence[Labelled], stamps: Stamps) -> None:
     """A line has no name and no pixel, only a size, a box and a fingerprint."""
     lines = "".join(
         f"{_place(image)} {stamps[image.name].fingerprint}\n"
-        for image in labels.images
+        for image in images
         if not image.is_reviewed and _has_outline(image)
     )
     if not lines:
@@ -126,6 +149,29 @@ def remember_model_output(labels: Labels, stamps: Stamps) -> None:
             record.write(f"\n{lines}".encode())  # One write, which a line that was cut short cannot spoil.
     except OSError as error:
         log.warning("The model's outlines cannot be put on record (%s). Set UCTK_CACHE to a folder.", error)
+
+
+class _OutlineRecord:
+    """What `remember_model_output` has written. Only an image whose box is there gets a fingerprint."""
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, set[str]]:
+        fingerprints = defaultdict(set)
+        with (
+            contextlib.suppress(OSError),
+            _record_of_outlines().open(encoding="ascii", errors="replace") as lines,
+        ):
+            for place, _, fingerprint in (line.strip().partition(" ") for line in lines):
+                fingerprints[place].add(fingerprint)
+        return fingerprints
+
+    def has(self, image: Labelled, declared: set[str]) -> bool:
+        if not (
+            self._fingerprints and _has_outline(image) and (texts := self._fingerprints.get(_place(image)))
+        ):
+            return False
+        now = Fingerprint.of(image)
+        return any(before.is_still(now, declared) for before in filter(None, map(Fingerprint.parse, texts)))
 
 
 class Evidence(NamedTuple):
@@ -138,70 +184,68 @@ class Evidence(NamedTuple):
     """What the format's own means say, such as a prediction in Label Studio."""
 
 
-class MarkReader:
-    """Gives the marks of one set's images."""
-
-    def __init__(self, classes: Sequence[str]) -> None:
-        self._declared = class_codes(classes)
-
-    @cached_property
-    def _on_record(self) -> dict[str, list[str]]:
-        fingerprints = defaultdict(list)
-        try:
-            lines = _record_of_outlines().read_text("ascii", "replace").splitlines()
-        except OSError:
-            return {}
-        for place, _, fingerprint in (line.partition(" ") for line in lines if line):
-            fingerprints[place].append(fingerprint)
-        return fingerprints
-
-    def _is_on_record(self, image: Labelled) -> bool:
-        if not (self._on_record and _has_outline(image) and (texts := self._on_record.get(_place(image)))):
-            return False
-        now = Fingerprint.of(image)
-        return any(
-            before.is_still(now, self._declared) for before in filter(None, map(Fingerprint.parse, texts))
-        )
-
-    def _stamped_mark(self, image: Labelled, stamp: Stamp) -> Mark:
-        if stamp.fingerprint and not stamp.fingerprint.is_still(Fingerprint.of(image), self._declared):
-            return "model" if self._is_on_record(image) else "corrected"
+def _proven_mark(
+    image: Labelled, evidence: Evidence, declared: set[str], record: _OutlineRecord
+) -> Mark | None:
+    stamp = evidence.stamp
+    if stamp and stamp.fingerprint and stamp.fingerprint.is_still(Fingerprint.of(image), declared):
         return stamp.mark
-
-    def _unstamped_mark(self, image: Labelled) -> Mark:
-        scored = [shape.score is not None for shape in image.shapes]
-        if (scored and all(scored)) or self._is_on_record(image):
-            return "model"
-        return "corrected" if any(scored) else "human"
-
-    def __call__(self, image: Labelled, evidence: Evidence) -> Mark:
-        if evidence.mark and not (evidence.stamp and evidence.stamp.fingerprint):
-            mark = evidence.mark
-        elif evidence.stamp:
-            mark = self._stamped_mark(image, evidence.stamp)
-        else:
-            mark = self._unstamped_mark(image)
-        return "accepted" if mark == "model" and evidence.is_confirmed else mark
+    if evidence.mark or record.has(image, declared):
+        return evidence.mark or "model"
+    if stamp and (stamp.fingerprint or stamp.mark == "corrected"):
+        return "corrected"
+    return None
 
 
-def as_truth(labels: Labels, source: object, training: bool) -> Labels:
+def _presumed_mark(image: Labelled, stamp: Stamp | None) -> Mark:
+    scored = [shape.score is not None for shape in image.shapes]
+    if stamp:
+        return stamp.mark
+    if scored and all(scored):
+        return "model"
+    return "corrected" if any(scored) else "human"
+
+
+def assign_marks(labels: Labels, evidence: Sequence[Evidence], table: Stamps) -> None:
+    """`evidence` has an entry for each image."""
+    declared = class_codes(labels.classes)
+    record = _OutlineRecord()
+    listed = Finder(table)
+    for image, facts in zip(labels.images, evidence, strict=True):
+        if table and not facts.stamp and len(names := listed.find_label(image.name)) == 1:
+            facts = facts._replace(stamp=table[min(names)])
+        proven = _proven_mark(image, facts, declared, record)
+        image.mark = proven or _presumed_mark(image, facts.stamp)
+        if facts.is_confirmed:
+            labels.confirmed.add(image.name)
+            image.mark = "accepted" if image.mark == "model" else image.mark
+        elif image.mark == "model" and not proven:
+            labels.presumed.add(image.name)
+
+
+def accepted(image: Labelled) -> Labelled:
+    """After a person has said that they checked it."""
+    return image if image.is_reviewed else replace(image, mark="accepted")
+
+
+def as_truth(
+    labels: Labels, source: object, training: bool, unreviewed: Literal["skip", "accept"] | None = None
+) -> Labels:
     """Without a model's own output. Certified masks may teach a model, but not measure one."""
+    if unreviewed == "accept":
+        return dataclasses.replace(labels, images=list(map(accepted, labels.images)))
     kept: list[Labelled] = []
     withheld: list[Labelled] = []
     for image in labels.images:
         is_truth = image.is_label if training else image.is_reviewed
         (kept if is_truth else withheld).append(image)
-    if not kept:
-        raise UctkError(
-            f"{source} holds only a model's output, which no person has changed or accepted. "
-            "Review it with `uctk review` or a labelling tool. If a person has checked all of it, "
-            "say so with `uctk convert --accept`."
-        )
+    problem = (
+        f"{len(withheld)} of the {len(labels.images)} image(s) in {source} have a model's labels, "
+        f"which no person has changed or accepted: {some([image.name for image in withheld])}."
+    )
+    if withheld and not (kept and unreviewed):
+        to_skip = "To leave them out, pass --unreviewed skip. " if kept else ""
+        raise UctkError(f"{problem} {to_skip}If a person has checked them, pass --unreviewed accept.")
     if withheld:
-        log.warning(
-            "Left out %d image(s) of %s, whose labels are a model's and were not reviewed: %s.",
-            len(withheld),
-            source,
-            some([image.name for image in withheld]),
-        )
+        log.warning("%s They are left out.", problem)
     return dataclasses.replace(labels, images=kept, withheld=withheld)

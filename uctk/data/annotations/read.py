@@ -3,9 +3,7 @@
 import json
 import logging
 import os
-import shutil
 import tempfile
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +11,10 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree as xml
 
-from uctk.core.errors import UctkError, first_line
+from uctk.core.errors import InputError, UctkError, first_line
 from uctk.core.files import STATE_FOLDER, PathLike
-from uctk.data.annotations import coco, cvat, label_studio, labelme, marks, masks, voc, yolo
+from uctk.data.annotations import coco, cvat, label_studio, labelme, limits, marks, masks, voc, yolo
+from uctk.data.annotations.archives import unpack
 from uctk.data.annotations.reader import Reader
 from uctk.data.annotations.records import Labels
 from uctk.settings import InputSettings
@@ -31,7 +30,8 @@ FORMATS: dict[str, Any] = {
     "label-studio": label_studio,
     "masks": masks,
 }
-SUFFIXES = (".json", ".xml", ".yaml", ".yml", ".zip")
+_YAML = (".yaml", ".yml")
+SUFFIXES = (".json", ".xml", *_YAML, ".zip")
 
 
 @contextmanager
@@ -39,87 +39,142 @@ def _reading(path: Path) -> Iterator[None]:
     """Files from other programs can be wrong in any way."""
     try:
         yield
-    except Exception as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+    except UnicodeDecodeError as error:
         raise UctkError(
-            f"{cause}." if str(path) in cause else f"{path} cannot be read: {cause.rstrip('.')}."
+            f"{path} is not {error.encoding.upper()} text: it has another encoding. Save it as UTF-8, "
+            "or convert it with `uctk convert --encoding`, such as gbk or cp1252."
         ) from error
-
-
-def _unpack(archive: Path) -> "tempfile.TemporaryDirectory[str]":
-    folder = tempfile.TemporaryDirectory()
-    with _reading(archive), zipfile.ZipFile(archive) as zipped:
-        if (size := sum(entry.file_size for entry in zipped.infolist())) > shutil.disk_usage(
-            folder.name
-        ).free / 2:
-            raise UctkError(f"it unpacks to {size >> 20} MB, over half the free room for temporary files")
-        zipped.extractall(folder.name)
-    return folder
+    except Exception as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error).rstrip(".")
+        raise UctkError(f"{cause}." if str(path) in cause else f"{path} cannot be read: {cause}.") from error
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        is_output = STATE_FOLDER in folders and parent != str(folder)
-        folders[:] = [] if is_output else sorted(n for n in folders if n[0] != "." and n != "__MACOSX")
-        yield from (Path(parent, name) for name in sorted(names) if name[0] != "." and not is_output)
+    """Not hidden ones, nor those in a folder of uctk's results."""
+    pending = [folder]
+    while pending:
+        parent = pending.pop()
+        _, folders, names = next(os.walk(parent), ("", [], []))
+        if STATE_FOLDER in folders and parent != folder:
+            continue
+        yield from (parent / name for name in sorted(names) if name[0] != ".")
+        shown = (
+            parent / name for name in sorted(folders, reverse=True) if name[0] != "." and name != "__MACOSX"
+        )
+        pending += [path for path in shown if not path.is_symlink()]
 
 
-def _parse(path: Path, root: Path) -> tuple[str, Any] | None:
-    """The format, and what its `read` takes. None for a file of another kind."""
-    if path.suffix.lower() == ".xml":
-        document = xml.parse(path).getroot()
-        kind = {"annotations": "cvat", "annotation": "voc"}.get(document.tag)
-        if (
-            kind == "voc"
-            and document.find("object/polygon") is not None
-            and document.find("object/bndbox") is None
-        ):
-            raise UctkError("it is the XML of MIT's LabelMe. Export it as COCO or CVAT")
-        return (kind, document) if kind else None
-    match json.loads(path.read_bytes()):
-        case {"images": _, "annotations": _, "categories": _} as content:
-            return "coco", content
-        case {"shapes": _, "imagePath": _} as content:
-            return "labelme", (root, content)
-        case [{"data": dict()}, *_] as content:
-            return "label-studio", content
+def _parse_xml(content: bytes, encoding: str | None) -> tuple[str, Any] | None:
+    limits.check_nodes(content.count(b"<"))
+    try:
+        document = xml.fromstring(content.decode(encoding) if encoding else content)
+    except (xml.ParseError, ValueError):
+        content.decode(encoding or "utf-8")  # expat's own message for another encoding is "invalid token".
+        raise
+    kind = {"annotations": "cvat", "annotation": "voc"}.get(document.tag)
+    has_only_polygons = document.find("object/polygon") is not None and document.find("object/bndbox") is None
+    if kind == "voc" and has_only_polygons:
+        raise InputError("it is the XML of MIT's LabelMe. Export it as COCO or CVAT")
+    return (kind, document) if kind else None
+
+
+def _parse_json(content: bytes, encoding: str | None, root: Path) -> tuple[str, Any] | None:
+    limits.check_nodes(content.count(b"[") + content.count(b"{"))
+    match json.loads(content.decode(encoding) if encoding else content):
+        case {"images": _, "annotations": _, "categories": _} as document:
+            return "coco", document
+        case {"shapes": _, "imagePath": _} as document:
+            return "labelme", (root, document)
+        case [{"data": dict()}, *_] as document:
+            return "label-studio", document
+        case [dict(), *_] as document if label_studio.is_json_min(document):
+            return "label-studio", label_studio.from_json_min(document)
     return None
 
 
-def _read_documents(files: Sequence[Path], root: Path, wanted: str | None, reader: Reader) -> None:
-    first: dict[str, Path] = {}
+def _parse(path: Path, encoding: str | None, root: Path) -> tuple[str, Any] | None:
+    """The format, and what its `read` takes. None for a file of another kind."""
+    limits.check_file(path)
+    if path.suffix.lower() == ".xml":
+        return _parse_xml(path.read_bytes(), encoding)
+    return _parse_json(path.read_bytes(), encoding, root)
+
+
+def _read_documents(
+    files: Sequence[Path], root: Path, wanted: str | None, encoding: str | None, reader: Reader
+) -> None:
+    first_of_kind: dict[str, Path] = {}
     for path in (path for path in files if path.suffix.lower() in (".json", ".xml")):
         with _reading(path):
-            if (parsed := _parse(path, root)) is None or wanted not in (None, parsed[0]):
-                continue
-        first.setdefault(parsed[0], path)
-        if len(first) > 1:
-            found = " and ".join(f"{kind} ({file.name})" for kind, file in first.items())
-            raise UctkError(f"{root} holds both {found}. Give one file, or name the format with --from.")
+            parsed = _parse(path, encoding, root)
+        if parsed is None or wanted not in (None, parsed[0]):
+            continue
+        kind, content = parsed
+        first_of_kind.setdefault(kind, path)
+        if len(first_of_kind) > 1:
+            both = " and ".join(f"{name} ({file.name})" for name, file in first_of_kind.items())
+            raise UctkError(f"{root} holds both {both}. Give one file, or name the format with --from.")
         with _reading(path):
-            FORMATS[parsed[0]].read(path, parsed[1], reader)
+            FORMATS[kind].read(path, content, reader)
         reader.labels.read_from.append(path)
 
 
-def _read_yolo(files: Sequence[Path], root: Path, wanted: str | None, reader: Reader) -> None:
+def _class_lists(files: Sequence[Path], root: Path) -> list[Path]:
+    """The files that may name YOLO's classes, the likeliest first."""
     by_name = defaultdict(list)
-    for path in [*files, *(root.parent / name for name in yolo.NAME_FILES if root.name == "labels")]:
+    beside = [root.parent / name for name in yolo.NAME_FILES] if root.name == "labels" else []
+    for path in [*files, *beside]:
         by_name[path.name].append(path)
-    listed = [path for name in yolo.NAME_FILES for path in by_name[name] if path.exists()]
-    listed += [path for path in files if path.suffix in (".yaml", ".yml")]
+    usual = [path for name in yolo.NAME_FILES for path in by_name[name] if path.exists()]
+    return usual + [path for path in files if path.suffix in _YAML]
+
+
+def _read_yolo(
+    files: Sequence[Path], root: Path, wanted: str | None, inputs: InputSettings, reader: Reader
+) -> None:
+    class_lists = _class_lists(files, root)
     texts = [path for path in files if yolo.is_label_file(path)]
-    if not (listed or wanted):
+    if not (class_lists or wanted):
         texts = [path for path in texts if "labels" in (root.name, *path.relative_to(root).parts)]
+    if not texts:
+        return
     names = dict(enumerate(reader.given_classes))
-    if listed and texts:
-        with _reading(listed[0]):
-            names = yolo.read_names(listed[0])
-        reader.labels.read_from.append(listed[0])
-    reader.declare(names.values() if texts else ())
+    if class_lists:
+        with _reading(class_lists[0]):
+            names = yolo.read_names(class_lists[0])
+        reader.labels.read_from.append(class_lists[0])
+    reader.declare(names.values())
     for path in texts:
         with _reading(path):
             yolo.read(path, (root, names), reader)
     reader.labels.read_from += texts
+    yolo.read_background_images(inputs.unpaired, reader)
+
+
+def _read(path: Path, kind: str | None, inputs: InputSettings, encoding: str | None, reader: Reader) -> None:
+    root = path if path.is_dir() else path.parent
+    is_yaml = path.is_file() and path.suffix.lower() in _YAML
+    files = [path] if path.is_file() else []
+    if path.is_dir() or is_yaml:
+        files += _files(root)
+    if kind not in ("yolo", "masks") and not is_yaml:
+        _read_documents(files, root, kind, encoding, reader)
+    if kind in (None, "yolo") and not reader.labels.read_from:
+        _read_yolo(files, root, kind, inputs, reader)
+    if kind in (None, "masks") and not reader.labels.read_from and path.is_dir():
+        label_studio.refuse_png_export(files)
+        masks.read(root, inputs, reader)
+        reader.labels.is_mapped = True
+
+
+def _report(labels: Labels, source: PathLike, kind: str | None) -> None:
+    left_out = ", ".join(f"{count} {what}" for what, count in labels.left_out.items())
+    if not labels.images and left_out:
+        raise UctkError(f"{source} labels no image: it has {left_out}.")
+    if not labels.images:
+        raise UctkError(f"{source} labels no image in a known format ({kind or ', '.join(FORMATS)}).")
+    if left_out:
+        log.warning("Left out of %s: %s.", source, left_out)
 
 
 def read_labels(
@@ -128,38 +183,29 @@ def read_labels(
     kind: str | None = None,
     classes: Sequence[str] = (),
     inputs: InputSettings = InputSettings(),
+    encoding: str | None = None,
 ) -> Labels:
-    """`images` are more folders to find the images in. `classes` name numbers that the source does not."""
-    path, unpacked = Path(source).absolute(), None
+    """`images` are more folders to find the images in. `classes` name numbers that the source does not.
+
+    `encoding` is that of JSON and XML files, and of the names in a ZIP file.
+    """
     for given in (source, *images):
         if not Path(given).exists():
             raise UctkError(f"{given} does not exist.")
-    if path.suffix.lower() == ".zip" and path.is_file():
-        unpacked = _unpack(path)
-        path = Path(unpacked.name)
+    path = Path(source).absolute()
+    temporary = []
     if path.is_file() and path.suffix.lower() not in SUFFIXES:
         raise UctkError(f"{source} is not a folder or a file of annotations ({', '.join(SUFFIXES)}).")
+    if path.is_file() and path.suffix.lower() == ".zip":
+        temporary.append(unpacked := tempfile.TemporaryDirectory())
+        with _reading(path):
+            unpack(path, Path(unpacked.name), encoding)
+        path = Path(unpacked.name)
     root = path if path.is_dir() else path.parent
     home = root.parent if root.name.lower() in ("annotations", "labels", "masks") else root
     reader = Reader([home, *(Path(folder).absolute() for folder in images)], classes)
-    is_yaml = path.is_file() and path.suffix.lower() in (".yaml", ".yml")
-    files = [path] * path.is_file() + list(_files(root) if path.is_dir() or is_yaml else ())
-    if kind not in ("yolo", "masks") and not is_yaml:
-        _read_documents(files, root, kind, reader)
-    if kind in (None, "yolo") and not reader.labels.read_from:
-        _read_yolo(files, root, kind, reader)
-    if kind in (None, "masks") and not reader.labels.read_from and path.is_dir():
-        masks.read(root, inputs, reader)
-    table = marks.find_table(root)
-    labels = reader.finish(marks.read_marks(table) if table else {})
-    left_out = ", ".join(f"{count} {what}" for what, count in labels.left_out.items())
-    if not labels.images:
-        expected = kind or ", ".join(FORMATS)
-        raise UctkError(
-            f"{source} labels no image"
-            + (f": it has {left_out}." if left_out else f" in a known format ({expected}).")
-        )
-    if left_out:
-        log.warning("Left out of %s: %s.", source, left_out)
-    labels.temporary.append(unpacked)
+    _read(path, kind, inputs, encoding, reader)
+    labels = reader.finish(marks.read_tables_near([root, *(file.parent for file in reader.labels.read_from)]))
+    labels.temporary += temporary
+    _report(labels, source, kind)
     return labels

@@ -1,77 +1,98 @@
-"""What a format's `read` fills: it finds each image's file and size, and keeps names safe."""
+"""What a format's `read` fills: it gives each image its file, its size, a safe name and its mark."""
 
+import itertools
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from uctk.core.errors import InputError
-from uctk.data.annotations.marks import Evidence, MarkReader, Stamp, Stamps
+from uctk.core.errors import InputError, UctkError
+from uctk.data.annotations.flat_names import unflattened
+from uctk.data.annotations.limits import within_limits
+from uctk.data.annotations.locating import Locator
+from uctk.data.annotations.marks import Evidence, Stamp, Stamps, assign_marks
 from uctk.data.annotations.records import Labelled, Labels, Mark
-from uctk.data.datasets.discover import walk
+from uctk.data.classes import reserved
 from uctk.data.datasets.item import Item
-from uctk.data.datasets.pairing import is_mask_folder
 from uctk.data.names import Finder, tidy
-from uctk.data.readers.pixels import check_size
+from uctk.data.readers.limits import check_size
 from uctk.data.readers.scans import open_scan, split_name
 from uctk.data.shapes import Shape, area
 
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio's
+_ELSEWHERE = re.compile(r"[/\\]|[A-Za-z][\w+.-]*:[/\\]|\.\.[/\\]")
+"""The start of a path that says where an image lay on another computer."""
 
 
 def resolve(finder: Finder, name: str) -> set[str]:
-    """Tools move an image, change its extension or add one, and put a prefix before its name."""
-    last = name.rpartition("/")[2]
-    whole = dict.fromkeys((name, last, _UPLOAD_PREFIX.sub("", last)))
-    for typed in (form for each in whole for form in (each, split_name(each)[0])):
-        if found := finder.find(typed):
-            return found
-    return set()
+    return finder.find_label(name)
 
 
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"[^\W_]+", text.lower()))
+def _safe_name(path: str) -> str:
+    """One that stays inside any folder that it is written to."""
+    parts = unflattened(path).replace("\\", "/").split("/")
+    return "/".join(part for part in parts if part not in ("", ".", "..") and not part.endswith(":"))
+
+
+def image_size(file: Path) -> tuple[int, int]:
+    """Width and height, as the image is shown."""
+    height, width = open_scan(Item(file.parent, file.name)).geometry.shape
+    return width, height
+
+
+@dataclass
+class _Entry:
+    image: Labelled
+    """Until the end, its name is the path that the annotations state."""
+    origin: Path
+    file: Path | None
+    evidence: Evidence
 
 
 class Reader:
     def __init__(self, roots: Sequence[Path], classes: Sequence[str] = ()) -> None:
         """Images are looked for under each of `roots` in turn."""
-        self.labels, self.roots, self.given_classes = Labels(), roots, classes
-        self._classes: dict[str, None] = {}
-        self._evidence: dict[str, Evidence] = {}
-        self._finders: dict[Path, Finder] = {}
+        self.labels = Labels()
+        self.roots = roots
+        self.given_classes = classes
+        self.locator = Locator(roots)
+        self._classes: dict[str, str] = {}
+        self._entries: list[_Entry] = []
+
+    def _class_of(self, label: str) -> str:
+        """A label that tools reserve is no class."""
+        if label not in self._classes:
+            name = tidy(label)
+            self._classes[label] = reserved(name) or name
+        return self._classes[label]
 
     def declare(self, classes: Iterable[str]) -> None:
-        self._classes.update(dict.fromkeys(filter(None, map(tidy, classes))))
+        for label in classes:
+            self._class_of(label)
 
     def leave_out(self, what: str) -> None:
         self.labels.left_out[what] += 1
 
-    def locate(self, name: str, origin: Path) -> Path | None:
-        for root in self.roots:
-            if root not in self._finders:
-                names = walk(root, Counter())
-                self._finders[root] = Finder(n for n in names if not n.startswith("Segmentation"))
-            found = resolve(self._finders[root], name)
-            if len(found) > 1:  # instances_val.json means images/val/, and labels mean images, not masks.
-                hint = _words("/".join(origin.parts[-2:]))
-                fit = {
-                    n: (not is_mask_folder(f := n.rpartition("/")[0]), len(_words(f) & hint)) for n in found
-                }
-                found = {n for n in found if fit[n] == max(fit.values())}
-            if len(found) == 1:
-                return root / min(found)
-        return None
+    @cached_property
+    def scratch(self) -> Path:
+        """For images that the annotations hold. It lasts as long as the labels."""
+        self.labels.temporary.append(folder := tempfile.TemporaryDirectory())
+        return Path(folder.name)
 
-    def size(self, name: str, origin: Path) -> tuple[int, int]:
+    def locate(self, path: str, origin: Path) -> Path | None:
+        place = self.locator.locate([path], origin).get(path)
+        return Path(*place) if place else None
+
+    def size(self, path: str, origin: Path) -> tuple[int, int]:
         """Width and height, from the image itself."""
-        if (file := self.locate(name, origin)) is None:
-            raise InputError(f"{origin} does not give the size of {name}, and that image was not found")
-        return open_scan(Item(file.parent, file.name)).geometry.shape[::-1]
+        if (file := self.locate(path, origin)) is None:
+            raise InputError(f"{origin} does not give the size of {path}, and that image was not found")
+        return image_size(file)
 
     def add(
         self,
-        name: str,
+        path: str,
         size: tuple[int, int],
         shapes: Iterable[Shape],
         origin: Path,
@@ -80,55 +101,79 @@ class Reader:
         mark: Mark | None = None,
         stamp: object = None,
         is_confirmed: bool = False,
-    ) -> None:
-        """`size` is width and height, or zeros where the format leaves it out."""
-        parts = name.replace("\\", "/").split("/")
-        if parts[0].endswith(":") or not parts[0] or ".." in parts:  # It says nothing about this computer.
-            parts = parts[-1:]
-        own = "/".join(part for part in parts if part not in ("", ".", ".."))
-        if not own:
+    ) -> Labelled:
+        """`size` is width and height, or zeros where the format leaves it out.
+
+        `mark` is what the format's own means say, `stamp` the text that uctk left in it, and
+        `is_confirmed` whether a person has submitted or tagged the image.
+        """
+        if not _safe_name(path):
             raise InputError(f"{origin} has an image with no name")
-        file = file or self.locate(name, origin)
-        if file and split_name(own)[1] is None:
-            own += file.name[len(split_name(file.name)[0]) :]
-        if own in self._evidence:  # Subsets may each have an image of this name.
-            own = f"{file.parent.name if file else origin.stem}/{own}"
-        if own in self._evidence or (file and self.labels.files.get(own.partition("/")[2]) == file):
-            raise InputError(f"{name} is labelled twice, the second time in {origin}. Give one set of labels")
-        width, height = size if all(size) else self.size(name, origin)
+        width, height = size if all(size) else image_size(file) if file else self.size(path, origin)
         check_size(height, width)
         kept = []
-        for shape in (s.named(tidy(s.name)) for s in shapes):
-            if not shape.name or not area(shape.box):
-                self.leave_out("shapes with no area" if shape.name else "shapes with no class")
+        for shape in within_limits(shapes, path):
+            if not (name := self._class_of(shape.name)):
+                self.leave_out("shapes with no class")
+            elif not area(shape.box):
+                self.leave_out("shapes with no area")
             else:
-                kept.append(shape)
-                self._classes[shape.name] = None
-        self._evidence[own] = Evidence(Stamp.parse(stamp), is_confirmed, mark)
-        self.labels.images.append(Labelled(own, width, height, tuple(kept)))
-        if file:
-            self.labels.files[own] = file
+                kept.append(shape if name == shape.name else shape.named(name))
+        image = Labelled(path, width, height, tuple(kept))
+        self._entries.append(_Entry(image, origin, file, Evidence(Stamp.parse(stamp), is_confirmed, mark)))
+        return image
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that formats have given for their images."""
+        return [entry.file for entry in self._entries if entry.file]
+
+    def _name(self, entry: _Entry, found_as: str | None) -> str:
+        path, file = entry.image.name, entry.file
+        name = _safe_name(found_as.removeprefix("images/") if found_as and _ELSEWHERE.match(path) else path)
+        if file and split_name(name)[1] is None:
+            name += file.name[len(split_name(file.name)[0]) :]
+        if name in self.labels.paths:  # Subsets may each have an image of this name.
+            name = f"{file.parent.name if file else entry.origin.stem}/{name}"
+        return name
+
+    def _register(self, entries: list[_Entry], origin: Path, taken: set[Path]) -> None:
+        located = self.locator.locate([entry.image.name for entry in entries if not entry.file], origin)
+        for entry in entries:
+            path, found_as = entry.image.name, None
+            if not entry.file and path in located:
+                root, found_as = located[path]
+                entry.file = root / found_as
+            name = self._name(entry, found_as)
+            if name in self.labels.paths or entry.file in taken:
+                raise UctkError(
+                    f"{path} is labelled twice, the second time in {origin}. Give one set of labels."
+                )
+            entry.image.name = name
+            self.labels.images.append(entry.image)
+            self.labels.paths[name] = path
+            if entry.file:
+                self.labels.files[name] = entry.file
+                taken.add(entry.file)
 
     def finish(self, table: Stamps) -> Labels:
-        self.labels.classes = list(self._classes)
-        mark_of, listed = MarkReader(self.labels.classes), Finder(table)
-        for image in self.labels.images:
-            evidence = self._evidence[image.name]
-            if table and not evidence.stamp and len(names := resolve(listed, image.name)) == 1:
-                evidence = evidence._replace(stamp=table[min(names)])
-            image.mark = mark_of(image, evidence)
+        """`table` has the marks that lay beside the annotations."""
+        taken: set[Path] = set()
+        for origin, entries in itertools.groupby(self._entries, lambda entry: entry.origin):
+            self._register(list(entries), origin, taken)
+        self.labels.classes = [n for n in dict.fromkeys(self._classes.values()) if n and not reserved(n)]
+        assign_marks(self.labels, [entry.evidence for entry in self._entries], table)
         return self.labels
 
 
-def grouped(shapes: Iterable[tuple[object, Shape]]) -> list[Shape]:
+def grouped(shapes: Iterable[tuple[object, Shape]]) -> Iterator[Shape]:
     """Polygons of one class that share a group are the parts of one object."""
     objects: dict[object, list[Shape]] = {}
-    for index, (group, shape) in enumerate(shapes):
-        key = (group, shape.name) if group is not None and shape.polygons else index
-        objects.setdefault(key, []).append(shape)
-    return [
-        Shape.of_polygons(first.name, [p for s in (first, *rest) for p in s.polygons], first.score)
-        if rest
-        else first
-        for first, *rest in objects.values()
-    ]
+    for group, shape in shapes:
+        if group is not None and shape.polygons:
+            objects.setdefault((group, shape.name), []).append(shape)
+        else:
+            yield shape
+    for parts in objects.values():
+        polygons = [polygon for part in parts for polygon in part.polygons]
+        yield Shape.of_polygons(parts[0].name, polygons, parts[0].score)

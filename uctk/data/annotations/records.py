@@ -27,11 +27,6 @@ class Labelled(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     source: str | None = None
     frame: int | None = None
     """The input and the frame that it was made from, where that is known."""
-    by_model: bool = False
-
-    def __post_init__(self) -> None:
-        if self.by_model:
-            self.mark, self.by_model = "model", False
 
     @property
     def is_label(self) -> bool:
@@ -55,6 +50,14 @@ class Labels:
     images: list[Labelled] = field(default_factory=list)
     files: dict[str, Path] = field(default_factory=dict)
     """The image files that were found, by name."""
+    paths: dict[str, str] = field(default_factory=dict)
+    """Each image's path as the annotations state it, by name."""
+    confirmed: set[str] = field(default_factory=set)
+    """Images that a person submitted or tagged in a labelling tool."""
+    presumed: set[str] = field(default_factory=set)
+    """Images that are marked as a model's with no fingerprint to show that nobody has edited them."""
+    is_mapped: bool = False
+    """Whether `--label-map` has been applied, as it is to the values of masks."""
     left_out: Counter[str] = field(default_factory=Counter)
     withheld: list[Labelled] = field(default_factory=list)
     """Images that were taken out of `images` because their labels are a model's."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from uctk.core.files import atomic, write_image
 from uctk.core.records import UInt8Array
 from uctk.data.datasets.item import Item
-from uctk.data.readers.image import open_image
+from uctk.data.readers.image import is_deep_colour, open_image
 from uctk.data.readers.scans import split_name
 
 
@@ -19,8 +19,8 @@ def frame_name(clip: str, frame: int) -> str:
 
 def clip_and_frame(name: str) -> tuple[str, int] | None:
     """The reverse of `frame_name`. Some formats drop the extension."""
-    found = re.fullmatch(r"(.+)_(\d{6})(\.\w+)?", name)
-    return (found[1], int(found[2])) if found else None
+    match = re.fullmatch(r"(.+)_(\d{6})(\.\w+)?", name)
+    return (match[1], int(match[2])) if match else None
 
 
 class Stills:
@@ -36,8 +36,7 @@ class Stills:
         ):
             return False
         with open_image(item.path) as picture:
-            deep = any(";16" in str(tile.args) for tile in picture.tile)  # type: ignore[attr-defined]
-            return picture.mode in ("L", "RGB") and not deep and not picture.getexif()
+            return picture.mode in ("L", "RGB") and not is_deep_colour(picture) and not picture.getexif()
 
     def save(self, item: Item, frame: int | None, pixels: UInt8Array) -> str:
         """Gives the file's name. Only pixels come out of DICOM, never a tag."""

@@ -8,20 +8,24 @@ import yaml
 
 from uctk.core.errors import InputError
 from uctk.data.annotations.documents import put, put_lines, read_lines
-from uctk.data.annotations.reader import Reader
+from uctk.data.annotations.limits import MAX_YAML_BYTES, check_file
+from uctk.data.annotations.reader import Reader, image_size
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.shapes import Shape, bridged, rectangle
+from uctk.data.tables import read_text
 
 IMAGES = "images/train"
 NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "obj.names", "classes.txt")
+_SUBSETS = ("train", "val", "valid", "test")
 _LISTS = (*NAME_FILES, "train.txt", "val.txt", "valid.txt", "test.txt")
 
 
 def read_names(path: Path) -> dict[int, str]:
+    check_file(path, MAX_YAML_BYTES)
     if path.suffix not in (".yaml", ".yml"):
         return dict(enumerate(read_lines(path)))
     try:
-        names = (yaml.load(path.read_bytes(), yaml.BaseLoader) or {})["names"]  # It keeps 4 and `no` as text.
+        names = (yaml.load(read_text(path), yaml.BaseLoader) or {})["names"]  # It keeps 4 and `no` as text.
     except yaml.MarkedYAMLError as error:
         raise InputError(f"{error.problem}{error.problem_mark}") from error
     return {int(k): v for k, v in names.items()} if isinstance(names, dict) else dict(enumerate(names))
@@ -53,20 +57,38 @@ def _shape(line: str, names: dict[int, str], size: tuple[int, int]) -> Shape:
     )
 
 
+def _name(folders: Sequence[str], stem: str) -> str:
+    """Without the folders that the layout brings."""
+    if folders[:1] in (("labels",), ("images",)) and folders[1:2] and folders[1] in _SUBSETS:
+        folders = folders[2:]
+    return "/".join([*(part for part in folders if part != "labels" and not part.startswith("obj_")), stem])
+
+
 def read(path: Path, content: tuple[Path, dict[int, str]], reader: Reader) -> None:
     """`content` is the data set's folder and its classes."""
     root, names = content
+    check_file(path)
     folders = path.relative_to(root).parts[:-1]
-    hint = "/".join(["images" if part == "labels" else part for part in folders] + [path.stem])
-    file = reader.locate(hint, path)
-    if folders[:1] == ("labels",) and folders[1:2] in (("train",), ("val",), ("valid",), ("test",)):
-        folders = folders[2:]
-    name = "/".join(
-        [part for part in folders if part != "labels" and not part.startswith("obj_")] + [path.stem]
-    )
-    file = file or reader.locate(name, path)
-    size = reader.size(hint if reader.locate(hint, path) else name, path)
-    reader.add(name, size, [_shape(line, names, size) for line in read_lines(path)], path, file=file)
+    name = _name(folders, path.stem)
+    beside = "/".join([*("images" if part == "labels" else part for part in folders), path.stem])
+    file = reader.locate(beside, path) or reader.locate(name, path)
+    size = image_size(file) if file else reader.size(name, path)
+    reader.add(name, size, (_shape(line, names, size) for line in read_lines(path)), path, file=file)
+
+
+def read_background_images(unpaired: str | None, reader: Reader) -> None:
+    """To Ultralytics, an image with no file of labels shows nothing. So does one that nobody has opened."""
+    root = reader.roots[0]
+    labelled = set(reader.files)
+    folders = {file.parent for file in labelled}
+    for name in sorted(reader.locator.images(root)):
+        file = root / name
+        if file in labelled or not (file.parent in folders or name.startswith("images/")):
+            continue
+        if unpaired == "empty":
+            reader.add(_name(Path(name).parts[:-1], file.name), (0, 0), (), file, file=file)
+        elif unpaired is None:
+            reader.leave_out("image(s) with no .txt file (if they show nothing, pass --unpaired empty)")
 
 
 def _line(shape: Shape, image: Labelled, classes: Sequence[str], outlines: bool) -> str:

@@ -1,0 +1,48 @@
+"""What the table of `annotate import --files` says of each image."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from uctk.core.errors import UctkError, some
+from uctk.core.records import STATUSES
+from uctk.data.annotations.locating import find_paths
+from uctk.data.annotations.records import Labelled
+from uctk.data.names import Finder
+from uctk.data.tables import read_table
+
+Verdict = Literal["reject", "fix", "listed", "accept"]
+"""`listed` is a row with no decision. Of an image's rows, the first of these in this order counts."""
+_VERDICTS: tuple[Verdict, ...] = ("reject", "fix", "listed", "accept")
+
+
+def read_verdicts(table: Path, images: Sequence[Labelled], archive: Path) -> list[Verdict | None]:
+    """None for an image that the table does not list. A row with no frame stands for a whole clip."""
+    rows = read_table(table, ["path"], optional=["frame", "decision", "reviewed", "status"])
+    by_name = defaultdict(set)
+    for index, image in enumerate(images):
+        for name in filter(None, (image.name, image.source)):
+            by_name[name].add(index)
+    finder = Finder(by_name, archive)
+    matches = find_paths(finder, [cells[0] for _, cells in rows])
+    has_decisions = any(cells[2] for _, cells in rows)
+    verdicts = defaultdict[int, list[Verdict]](list)
+    unknown = []
+    for line, (path, frame, decision, reviewed, status) in rows:
+        meant = {index for name in matches[path] for index in by_name[name]}
+        if len({images[index].source for index in meant}) > 1:
+            raise UctkError(f"{table}, line {line}: {path!r} could be {some(sorted(matches[path]))}.")
+        if not (meant or has_decisions):
+            unknown.append(f"{finder.explain(path)} on line {line}")
+        if decision.lower() not in ("", "accept", "reject", "fix"):
+            raise UctkError(f"{table}, line {line}: the decision {decision!r} is not accept, reject or fix.")
+        # A table of uctk's, such as scores.csv, lists images that nobody has looked at.
+        is_undecided = has_decisions or reviewed.lower() == "no" or status.lower() in STATUSES
+        verdict = next((v for v in _VERDICTS if v == decision.lower()), "fix" if is_undecided else "listed")
+        for index in meant:
+            if frame.removesuffix(".0") in ("", str(images[index].frame)):
+                verdicts[index].append(verdict)
+    if unknown:
+        raise UctkError(f"{table} lists images that the labels do not have: {some(unknown)}.")
+    return [min(verdicts[index], key=_VERDICTS.index, default=None) for index in range(len(images))]

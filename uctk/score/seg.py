@@ -109,16 +109,15 @@ def _refer_to_sources(segmentation: Dataset, source_of: dict[str, _Source]) -> N
     files = dict.fromkeys(source.file for source in source_of.values())
     segmentation.SourceImageSequence = [_reference(file) for file in files]
     segmentation.ReferencedSeriesSequence[0].ReferencedInstanceSequence = [_reference(file) for file in files]
-    for groups in (
-        *segmentation.SharedFunctionalGroupsSequence,
-        *segmentation.PerFrameFunctionalGroupsSequence,
-    ):
-        for derivation in groups.get("DerivationImageSequence", ()):
-            for image in derivation.SourceImageSequence:
-                source = source_of[image.ReferencedSOPInstanceUID]
-                image.update(_reference(source.file))
-                if source.frame is not None:
-                    image.ReferencedFrameNumber = source.frame + 1
+    groups = (*segmentation.SharedFunctionalGroupsSequence, *segmentation.PerFrameFunctionalGroupsSequence)
+    derivations = [derivation for group in groups for derivation in group.get("DerivationImageSequence", ())]
+    images = [derivation.SourceImageSequence[0] for derivation in derivations]
+    # Frames share these items, so all are looked up before any is changed.
+    sources = [source_of[image.ReferencedSOPInstanceUID] for image in images]
+    for image, source in zip(images, sources, strict=True):
+        image.update(_reference(source.file))
+        if source.frame is not None:
+            image.ReferencedFrameNumber = source.frame + 1
 
 
 def _copy_from_source(segmentation: Dataset, file: DicomFile, keep_patient: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import nibabel
 import numpy as np
+from nibabel.openers import ImageOpener
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from uctk.core.errors import InputError
@@ -15,6 +16,7 @@ from uctk.data.readers.volume_file import VolumeFile
 from uctk.data.readers.voxel_grid import Storage
 
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
+_MAX_PADDING = 1 << 16
 
 
 def save(affine: Array, values: Array, path: Path, description: str) -> None:
@@ -37,7 +39,12 @@ def _save_like(source: Any, values: Array, path: Path, description: str) -> None
 
 
 def _load(image: Any, shape: tuple[int, ...]) -> Array:
-    values = np.asarray(image.dataobj)
+    with ImageOpener(image.get_filename()) as stream:
+        files = image.make_file_map({"image": stream})
+        values = np.asarray(image.from_file_map(files, mmap=False).dataobj)
+        # gzip tests its checksum only at the end, where nibabel stops short.
+        if len(stream.read(_MAX_PADDING)) == _MAX_PADDING:
+            raise InputError("the file is damaged: it holds more voxels than its header says")
     return (structured_to_unstructured(values) if values.dtype.names else values).reshape(shape)
 
 

@@ -52,15 +52,15 @@ def data_size(path: Path) -> int:
 
 
 def unpack(file: BinaryIO, compression: Compression, most: int) -> io.BytesIO:
-    """The first `most` bytes that the rest of a file unpacks to, or all of them if there are fewer."""
+    """What the rest of a file unpacks to, up to `most` bytes. Its checksum is tested if that is all."""
     # zlib takes a gzip or a zlib header with 32 added to the window's bits, and none if they are negative.
     bits = -zlib.MAX_WBITS if compression == "deflate" else zlib.MAX_WBITS + 32
     unpacker = bz2.BZ2Decompressor() if compression == "bzip2" else zlib.decompressobj(bits)
     data = io.BytesIO()
-    # Asking for one byte more makes the library reach the end of the stream and test its checksum.
-    while data.tell() <= most and not unpacker.eof and (packed := file.read(_PACKED_CHUNK)):
-        data.write(unpacker.decompress(packed, most + 1 - data.tell()))
-    data.truncate(most)
+    while data.tell() < most and not unpacker.eof and (packed := file.read(_PACKED_CHUNK)):
+        data.write(unpacker.decompress(packed, most - data.tell()))
+    if data.tell() < most and not unpacker.eof:
+        raise InputError("the file is truncated: its compressed data ends early")
     data.seek(0)
     return data
 
@@ -72,7 +72,9 @@ def read_values(
     expected = math.prod(sizes) * dtype.itemsize
     with path.open("rb") as file:
         file.seek(max(data_size(path) - expected, 0) if offset == AT_THE_END else offset)
-        data = unpack(file, compression, expected).getbuffer() if compression else file.read(expected)
+        data = unpack(file, compression, expected + 1).getbuffer() if compression else file.read(expected)
     if len(data) < expected:
         raise InputError(f"the file is truncated: it holds {len(data)} of {expected} bytes of voxels")
+    if len(data) > expected:
+        raise InputError(f"the file is damaged: it unpacks to more than the {expected} bytes of its header")
     return np.frombuffer(data, dtype).reshape(sizes, order="F")

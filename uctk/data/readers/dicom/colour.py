@@ -1,8 +1,8 @@
 """How three samples make a colour. The tags are often wrong, so the pixels can overrule them.
 
-A scan is mostly grey or evenly tinted. Read in the wrong colour space it turns pink and green, and with
-its planes taken for pixels it turns into coloured noise. The tags stand unless the other reading is
-several times plainer.
+A scan is mostly grey or evenly tinted, so its speckle changes in brightness and hardly in colour. Read in
+the wrong colour space it turns pink and green, and with its planes taken for pixels it turns into coloured
+noise. The tags stand unless the other reading is several times plainer.
 """
 
 import io
@@ -18,10 +18,12 @@ from pydicom import uid
 from uctk.core.records import Array, UInt8Array
 from uctk.data.readers.dicom.file import DicomFile, read_spans
 
-_TIMES_PLAINER = 4
+_TIMES_PLAINER = 3
 _MIN_SATURATION = 16
-_MIN_COLOUR_NOISE = 0.5
-_SAMPLED_SIDE = 64
+"""In grey levels, between a pixel's highest and lowest channel."""
+_MIN_COLOUR_NOISE = 0.1
+_SAMPLED_SIDE = 48
+_SAMPLING_ERROR = 1.15
 
 
 def _ybr_matrix(luma_range: int, chroma_range: int, black: int) -> Array:
@@ -53,37 +55,53 @@ class ColourModel:
         return np.asarray(cv2.add(exact, (0, 0, 0, 0), dtype=cv2.CV_8U), np.uint8)  # type: ignore[call-overload]
 
 
-def _row_differences(frames: Sequence[Array]) -> Array:
-    """(pixels, 3): from some pixels to those below them."""
-    step = max(len(frames[0]) // _SAMPLED_SIDE, 1)
-    differences = [frame[1::step].astype(np.int16) - frame[:-1:step] for frame in frames]
-    return np.concatenate(differences).reshape(-1, 3)
+def _neighbours(frames: Sequence[UInt8Array], is_planar: bool) -> Array:
+    """(2, 3, pixels): some pixels from all over the frames, and those just below them."""
+    height, width = frames[0].shape[:2]
+    rows, columns = max(height // _SAMPLED_SIDE, 1), max(width // _SAMPLED_SIDE, 1)
+    pairs = []
+    for frame in frames:
+        planes = frame.reshape(3, height, width) if is_planar else frame.transpose(2, 0, 1)
+        pairs.append(
+            np.stack([planes[:, :-1:rows, ::columns], planes[:, 1::rows, ::columns]]).reshape(2, 3, -1)
+        )
+    return np.concatenate(pairs, axis=2).astype(np.float32)
+
+
+def _share(part: Array, whole: Array) -> float:
+    return float(np.abs(part).sum() / (np.abs(whole).sum() or 1))
+
+
+def _detail(neighbours: Array) -> tuple[float, float]:
+    """Its strength, and the share of it that the three channels do not have in common."""
+    detail = neighbours[1] - neighbours[0]
+    direction = np.sign(detail[0]) @ detail.T
+    direction /= np.linalg.norm(direction) or 1
+    return float(np.abs(detail).mean()), _share(detail - np.outer(direction, direction @ detail), detail)
 
 
 def _is_planar(frames: Sequence[UInt8Array], tagged: bool) -> bool:
-    if len(frames[0]) < _SAMPLED_SIDE // 2:
+    strength, noise = _detail(_neighbours(frames, tagged))
+    if noise < _MIN_COLOUR_NOISE:
         return tagged
-
-    def noise(planar: bool) -> tuple[float, float]:
-        """In the colour, and in all."""
-        differences = _row_differences([_from_planes(frame) if planar else frame for frame in frames])
-        return np.abs(differences[:, 1] - differences[:, 2]).mean(), np.abs(differences).mean()
-
-    tagged_colour_noise, tagged_noise = noise(tagged)
-    if tagged_colour_noise < _MIN_COLOUR_NOISE:
-        return tagged
-    other_colour_noise, other_noise = noise(not tagged)
-    is_wrong = _TIMES_PLAINER * other_colour_noise < tagged_colour_noise and other_noise < 1.1 * tagged_noise
-    return tagged != is_wrong
+    other_strength, other_noise = _detail(_neighbours(frames, not tagged))
+    # In the wrong layout, pixels that seem to be neighbours are not, so it is never the smoother one.
+    return tagged != (noise > _TIMES_PLAINER * other_noise and other_strength < _SAMPLING_ERROR * strength)
 
 
-def _is_ybr(frames: Sequence[UInt8Array], tagged: bool) -> bool:
-    step = max(len(frames[0]) // _SAMPLED_SIDE, 1)
-    samples = np.concatenate([frame[::step, ::step].reshape(-1, 3) for frame in frames]).T.astype(np.float32)
-    as_rgb = np.ptp(samples, axis=0).mean()
-    as_ybr = np.ptp(_YBR_FULL[:, :3] @ samples + _YBR_FULL[:, 3:], axis=0).mean()
-    tagged_saturation, other_saturation = (as_ybr, as_rgb) if tagged else (as_rgb, as_ybr)
-    return tagged != bool(tagged_saturation > max(_MIN_SATURATION, _TIMES_PLAINER * other_saturation))
+def _colourfulness(rgb: Array) -> tuple[float, float]:
+    """The mean saturation, and the share of the detail that changes the colour."""
+    detail = rgb[1] - rgb[0]
+    return float(np.ptp(rgb[0], axis=0).mean()), _share(np.ptp(detail, axis=0), detail)
+
+
+def _is_ybr(neighbours: Array, tagged: bool) -> bool:
+    as_rgb = _colourfulness(neighbours)
+    as_ybr = _colourfulness(_YBR_FULL[:, :3] @ neighbours + _YBR_FULL[:, 3:])
+    saturation, colour_noise = as_ybr if tagged else as_rgb
+    other_saturation, other_colour_noise = as_rgb if tagged else as_ybr
+    is_plainer = other_saturation < 1 or _TIMES_PLAINER * other_colour_noise < colour_noise
+    return tagged != (is_plainer and saturation > max(_MIN_SATURATION, other_saturation))
 
 
 def _tagged_as_ybr(file: DicomFile, stream: BinaryIO) -> bool:
@@ -103,10 +121,12 @@ def choose(file: DicomFile, stream: BinaryIO, frames: Sequence[UInt8Array]) -> C
     """From a few of the file's frames. Only uncompressed ones can be stored plane by plane."""
     is_native = file.element.length is not None
     tag = str(file.header.get("PhotometricInterpretation"))
-    is_planar = is_native and _is_planar(frames, bool(file.header.get("PlanarConfiguration")))
-    if not _is_ybr(
-        [_from_planes(frame) if is_planar else frame for frame in frames], _tagged_as_ybr(file, stream)
-    ):
+    is_planar = is_native and bool(file.header.get("PlanarConfiguration"))
+    is_ybr = _tagged_as_ybr(file, stream)
+    if min(file.shape) >= _SAMPLED_SIDE // 2:
+        is_planar = is_native and _is_planar(frames, is_planar)
+        is_ybr = _is_ybr(_neighbours(frames, is_planar), is_ybr)
+    if not is_ybr:
         return ColourModel(is_planar, None)
     # A JPEG always uses the full range.
     return ColourModel(is_planar, _YBR_PARTIAL if is_native and "PARTIAL" in tag else _YBR_FULL)

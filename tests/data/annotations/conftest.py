@@ -2,10 +2,31 @@ import numpy as np
 import pytest
 
 from tests.support import save
+from uctk.data.annotations import marks
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.shapes import Shape
 
 SIZE = 40, 60
+
+
+@pytest.fixture(autouse=True)
+def record_of_outlines(tmp_path_factory, monkeypatch):
+    """The shapes that one test gives to a model, another gives to a person."""
+    folder = tmp_path_factory.mktemp("outlines")
+    monkeypatch.setattr(marks, "cache_folder", lambda: folder)
+    return folder
+
+
+def coco(images, categories=("a",), size=(60, 40)):
+    """`images` has each file's annotations, whose categories count from 1."""
+    entries = [entry | {"image_id": i} for i, listed in enumerate(images.values()) for entry in listed]
+    return {
+        "images": [
+            {"id": i, "file_name": n, "width": size[0], "height": size[1]} for i, n in enumerate(images)
+        ],
+        "categories": [{"id": i, "name": name} for i, name in enumerate(categories, start=1)],
+        "annotations": [{"category_id": 1} | entry for entry in entries],
+    }
 
 
 def ring_and_island():

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from uctk.annotate.compare import compare
-from uctk.data.annotations import brush
+from uctk.data.annotations import brush, coco
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.annotations.write import write_labels
 from uctk.data.shapes import Shape, bridged, to_runs
@@ -40,6 +41,16 @@ def test_the_brush_code_is_label_studios(mask, zoom):
     assert brush.decode(theirs.encode_rle(painted.ravel()), painted.shape[:2]) == to_runs(
         mask[:30, :30].ravel()
     )
+
+
+@given(masks, st.integers(1, 30), st.integers(0, 40), st.integers(0, 40))
+def test_run_lengths_are_pycocotools_own(mask, zoom, before, after):
+    mask = np.pad(mask.repeat(zoom, 0).repeat(zoom, 1), (before, after))
+    shape = Shape.of_mask("a", mask)
+    theirs = coco_mask.encode(np.asfortranarray(mask, np.uint8))
+    theirs["counts"] = theirs["counts"].decode()
+    assert coco._run_lengths(shape, Labelled("a.png", *mask.shape[::-1])) == theirs
+    assert coco._shape("a", {"segmentation": theirs}) == shape
 
 
 def random_pairs(seed):

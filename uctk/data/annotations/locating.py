@@ -11,6 +11,8 @@ from uctk.data.datasets.pairing import is_mask_folder
 from uctk.data.names import Finder
 
 _DRAWN_BY_A_TOOL = re.compile(r"(^|/)(Segmentation(Class|Object)\w*|\w+Visualization)/")
+_LAYOUT_FOLDER = re.compile(r"JPEGImages|images(/(default|train|val|valid|test))?")
+"""Where a format's paths start from."""
 
 
 def find_paths(finder: Finder, paths: Sequence[str]) -> dict[str, set[str]]:
@@ -25,13 +27,20 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"[^\W_]+", text.lower()))
 
 
-def _likeliest(names: set[str], origin: Path) -> set[str]:
-    """instances_val.json means images/val/, and labels mean images, not masks."""
+def _likeliest(path: str, names: set[str], origin: Path) -> set[str]:
+    """Of several names that end in `path`."""
     hint = _words("/".join(origin.parts[-2:]))
-    folders = {name: name.rpartition("/")[0] for name in names}
-    fit = {name: (not is_mask_folder(folder), len(_words(folder) & hint)) for name, folder in folders.items()}
-    best = max(fit.values())
-    return {name for name in names if fit[name] == best}
+    depth = len(path.split("/"))
+
+    def fit(name: str) -> tuple[bool, bool, int, int]:
+        in_front = "/".join(name.split("/")[:-depth])
+        is_layout = bool(_LAYOUT_FOLDER.fullmatch(in_front))
+        is_image = not is_mask_folder(name.rpartition("/")[0])
+        shared_words = len(_words(in_front) & hint)  # instances_val.json means images/val/.
+        return is_layout, is_image, shared_words, -in_front.count("/") if is_layout else 0
+
+    best = max(map(fit, names))
+    return {name for name in names if fit(name) == best}
 
 
 class Locator:
@@ -56,7 +65,7 @@ class Locator:
                 break
             self.images(root)
             for path, matches in find_paths(self._finders[root], missing).items():
-                names = _likeliest(matches, origin) if len(matches) > 1 else matches
+                names = _likeliest(path, matches, origin) if len(matches) > 1 else matches
                 if len(names) == 1:
                     located[path] = root, min(names)
         return located

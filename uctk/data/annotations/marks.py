@@ -10,7 +10,7 @@ import dataclasses
 import logging
 import typing
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -24,7 +24,7 @@ from uctk.core.records import Array
 from uctk.data.annotations.fingerprints import Fingerprint, class_codes, extent
 from uctk.data.annotations.flat_names import unflattened
 from uctk.data.annotations.records import Labelled, Labels, Mark
-from uctk.data.names import Finder
+from uctk.data.readers.scans import split_name
 from uctk.data.shapes import Shape
 from uctk.data.tables import read_table, write_table
 
@@ -116,10 +116,21 @@ def _read_table_of_marks(path: Path) -> Stamps:
     return stamps
 
 
-def read_tables_near(folders: Iterable[Path]) -> Stamps:
-    """The marks of the sets that these folders belong to."""
-    tables = dict.fromkeys(filter(None, map(find_table, dict.fromkeys(folders))))
-    return {name: stamp for path in tables for name, stamp in _read_table_of_marks(path).items()}
+def _tails(name: str) -> list[str]:
+    parts = split_name(name)[0].split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def stamps_from_table(table: Path, names: Sequence[str]) -> Stamps:
+    """For those of `names` that it lists. Since it was written, they may have gained or lost folders."""
+    rows = _read_table_of_marks(table)
+    stamps = {name: rows.pop(name) for name in names if name in rows}
+    unlisted = sorted((name for name in names if name not in stamps), key=len, reverse=True)
+    shortest_with_tail = {tail: name for name in unlisted for tail in _tails(name)}
+    for row in sorted(rows, key=len, reverse=True):
+        if name := next(filter(None, map(shortest_with_tail.get, _tails(row))), None):
+            stamps.setdefault(name, rows[row])
+    return stamps
 
 
 def _has_outline(image: Labelled) -> bool:
@@ -131,6 +142,13 @@ def _place(image: Labelled) -> str:
     return ",".join(map(str, (image.width, image.height, *extent(image))))
 
 
+def _as_masks(image: Labelled) -> Labelled:
+    """A polygon's box can be larger than that of its pixels."""
+    return replace(
+        image, shapes=tuple(shape.as_mask() if shape.polygons else shape for shape in image.shapes)
+    )
+
+
 def _record_of_outlines() -> Path:
     return cache_folder() / "model-outlines-1.txt"
 
@@ -138,9 +156,10 @@ def _record_of_outlines() -> Path:
 def remember_model_output(images: Sequence[Labelled], stamps: Stamps) -> None:
     """A line has no name and no pixel, only a size, a box and a fingerprint."""
     lines = "".join(
-        f"{_place(image)} {stamps[image.name].fingerprint}\n"
+        f"{place} {stamps[image.name].fingerprint}\n"
         for image in images
         if not image.is_reviewed and _has_outline(image)
+        for place in {_place(image), _place(_as_masks(image))}
     )
     if not lines:
         return
@@ -206,14 +225,11 @@ def _presumed_mark(image: Labelled, stamp: Stamp | None) -> Mark:
     return "corrected" if any(scored) else "human"
 
 
-def assign_marks(labels: Labels, evidence: Sequence[Evidence], table: Stamps) -> None:
+def assign_marks(labels: Labels, evidence: Sequence[Evidence]) -> None:
     """`evidence` has an entry for each image."""
     declared = class_codes(labels.classes)
     record = _OutlineRecord()
-    listed = Finder(table)
     for image, facts in zip(labels.images, evidence, strict=True):
-        if table and not facts.stamp and len(names := listed.find_label(image.name)) == 1:
-            facts = facts._replace(stamp=table[min(names)])
         proven = _proven_mark(image, facts, declared, record)
         image.mark = proven or _presumed_mark(image, facts.stamp)
         if facts.is_confirmed:

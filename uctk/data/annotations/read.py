@@ -13,7 +13,7 @@ from xml.etree import ElementTree as xml
 
 from uctk.core.errors import InputError, UctkError, first_line
 from uctk.core.files import STATE_FOLDER, PathLike
-from uctk.data.annotations import coco, cvat, label_studio, labelme, limits, marks, masks, voc, yolo
+from uctk.data.annotations import coco, cvat, label_studio, labelme, limits, masks, voc, yolo
 from uctk.data.annotations.archives import unpack
 from uctk.data.annotations.reader import Reader
 from uctk.data.annotations.records import Labels
@@ -143,6 +143,9 @@ def _read_yolo(
         with _reading(class_lists[0]):
             names = yolo.read_names(class_lists[0])
         reader.labels.read_from.append(class_lists[0])
+        folder = class_lists[0].parent
+        if root in folder.parents and all(folder / "labels" in path.parents for path in texts):
+            root = folder  # The set was zipped with its folder.
     reader.declare(names.values())
     for path in texts:
         with _reading(path):
@@ -205,7 +208,7 @@ def read_labels(
     home = root.parent if root.name.lower() in ("annotations", "labels", "masks") else root
     reader = Reader([home, *(Path(folder).absolute() for folder in images)], classes)
     _read(path, kind, inputs, encoding, reader)
-    labels = reader.finish(marks.read_tables_near([root, *(file.parent for file in reader.labels.read_from)]))
+    labels = reader.finish()
     labels.temporary += temporary
     _report(labels, source, kind)
     return labels

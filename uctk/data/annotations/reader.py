@@ -1,18 +1,19 @@
 """What a format's `read` fills: it gives each image its file, its size, a safe name and its mark."""
 
+import functools
 import itertools
 import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from uctk.core.errors import InputError, UctkError
 from uctk.data.annotations.flat_names import unflattened
 from uctk.data.annotations.limits import within_limits
 from uctk.data.annotations.locating import Locator
-from uctk.data.annotations.marks import Evidence, Stamp, Stamps, assign_marks
+from uctk.data.annotations.marks import Evidence, Stamp, assign_marks, find_table, stamps_from_table
 from uctk.data.annotations.records import Labelled, Labels, Mark
 from uctk.data.classes import reserved
 from uctk.data.datasets.item import Item
@@ -74,7 +75,7 @@ class Reader:
     def leave_out(self, what: str) -> None:
         self.labels.left_out[what] += 1
 
-    @cached_property
+    @functools.cached_property
     def scratch(self) -> Path:
         """For images that the annotations hold. It lasts as long as the labels."""
         self.labels.temporary.append(folder := tempfile.TemporaryDirectory())
@@ -156,13 +157,32 @@ class Reader:
                 self.labels.files[name] = entry.file
                 taken.add(entry.file)
 
-    def finish(self, table: Stamps) -> Labels:
-        """`table` has the marks that lay beside the annotations."""
+    def _add_stamps_from_tables(self) -> None:
+        """An image's table is the one nearest to its annotations, or else to its file."""
+
+        @functools.cache
+        def nearest(folder: Path) -> Path | None:
+            is_inside = self.roots[0] in folder.parents
+            return find_table(folder) or (nearest(folder.parent) if is_inside else None)
+
+        by_table = defaultdict(list)
+        for entry in self._entries:
+            table = nearest(entry.origin if entry.origin in self.roots else entry.origin.parent)
+            by_table[table or (entry.file and nearest(entry.file.parent))].append(entry)
+        for table, entries in by_table.items():
+            stamps = stamps_from_table(table, [entry.image.name for entry in entries]) if table else {}
+            for entry in entries:
+                entry.evidence = entry.evidence._replace(
+                    stamp=entry.evidence.stamp or stamps.get(entry.image.name)
+                )
+
+    def finish(self) -> Labels:
         taken: set[Path] = set()
         for origin, entries in itertools.groupby(self._entries, lambda entry: entry.origin):
             self._register(list(entries), origin, taken)
         self.labels.classes = [n for n in dict.fromkeys(self._classes.values()) if n and not reserved(n)]
-        assign_marks(self.labels, [entry.evidence for entry in self._entries], table)
+        self._add_stamps_from_tables()
+        assign_marks(self.labels, [entry.evidence for entry in self._entries])
         return self.labels
 
 

@@ -15,6 +15,7 @@ BACKGROUND = "_background_"
 IGNORED = "__ignore__"
 """What `match_classes` gives for a label that is no class. Both are spelled as LabelMe spells them."""
 ANY_OTHER = "*"
+MAX_CLASSES = IGNORE - 1
 
 _RESERVED = {
     **dict.fromkeys(("background", "bg", "unlabeled", "unlabelled"), BACKGROUND),
@@ -60,13 +61,22 @@ class _Spellings:
         return name if name in self._exact else self._loose.get(_key(name))
 
 
+def find_class(name: str, classes: Sequence[str]) -> str | None:
+    """A typed name as `classes` spells it."""
+    return _Spellings(classes).get(name)
+
+
 def classes_of(labels: Iterable[str], label_map: Sequence[str] | None = None) -> list[str]:
     """The classes that a data set's own labels make, in their order, where no model names any."""
     targets = parse_label_map(label_map)
     mapped = _Spellings(targets)
+    named_as_target = _Spellings(targets.values())
     classes: dict[str, str] = {}
     for label in labels:
-        name = targets.get(mapped.get(label) or "") or reserved(label) or targets.get(ANY_OTHER, label)
+        if entry := mapped.get(label):
+            name = targets[entry]
+        else:
+            name = reserved(label) or named_as_target.get(label) or targets.get(ANY_OTHER, label)
         if not reserved(name):
             classes.setdefault(_key(name), name)
     return list(classes.values())

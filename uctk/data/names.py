@@ -1,5 +1,6 @@
 """The one answer to "which file does this path mean", for typed tables and for annotations."""
 
+import heapq
 import os
 import re
 import unicodedata
@@ -9,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from uctk.core.errors import UctkError, some
 from uctk.data.readers.scans import split_name
 
 Parts = tuple[str, ...]
@@ -69,7 +69,7 @@ class _Index:
 
     @cached_property
     def ends(self) -> dict[Parts, list[str]]:
-        ends = defaultdict(list)
+        ends: dict[Parts, list[str]] = defaultdict(list)
         for parts, names in self.whole.items():
             for start in range(1, len(parts)):
                 ends[parts[start:]] += names
@@ -87,6 +87,7 @@ class Finder:
         self._names = set(names)
         self._root = root and Path(os.path.abspath(root))
         self._indexes: dict[Callable[[Parts], Parts], _Index] = {}
+        self._first_namesakes: dict[str, list[str]] = {}
 
     def find(self, typed: str) -> set[str]:
         """For a path that a person typed. It may leave off the extension."""
@@ -108,11 +109,17 @@ class Finder:
 
     def explain(self, path: str) -> str:
         """A path that found nothing, for a message, with the files that share only its bare name."""
-        namesakes = sorted(self.find_label("".join(_parts(path)[-1:])))
+        namesakes = self._namesakes("".join(_parts(path)[-1:]))
         if not namesakes:
-            return repr(path)
+            return f"'{path}'"
         root = f"{self._root.name}/" if self._root else ""
-        return f"{path!r} (it is not {some([root + name for name in namesakes], 2)})"
+        return f"'{path}' (it is not {' or '.join(root + name for name in namesakes)})"
+
+    def _namesakes(self, file: str) -> list[str]:
+        """The first two. They are kept, since an archive may have one name in every folder."""
+        if file not in self._first_namesakes:
+            self._first_namesakes[file] = heapq.nsmallest(2, self.find_label(file))
+        return self._first_namesakes[file]
 
     def _typed(self, typed: str) -> _Match:
         return self._first(typed, [_parts(typed)], (_as_written, _loosely))
@@ -185,12 +192,3 @@ class Finder:
 def _with_any_extension(parts: Parts) -> list[Parts]:
     """Without its extension, `a.png` also finds `a.jpg`, and `a.dcm.png` finds `a.dcm`."""
     return [parts, (*parts[:-1], split_name(parts[-1])[0])] if parts else []
-
-
-def match_classes(found: Iterable[str], classes: Sequence[str], source: object) -> dict[str, str]:
-    """Each name as `classes` spells it. Case does not count, unless it tells two classes apart."""
-    known = {tidy(name).casefold(): name for name in classes} | {name: name for name in classes}
-    matched = {name: known.get(name) or known.get(tidy(name).casefold(), "") for name in found}
-    if unknown := [repr(name) for name, match in matched.items() if not match]:
-        raise UctkError(f"{source} has the class(es) {some(unknown, 20)}. Expected: {', '.join(classes)}.")
-    return matched

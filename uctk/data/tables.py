@@ -118,9 +118,16 @@ def read_table(
 
 
 def read_by_path(
-    path: Path, names: Iterable[str], column: str | None = None, root: Path | None = None
+    path: Path,
+    names: Iterable[str],
+    column: str | None = None,
+    root: Path | None = None,
+    other_rows: bool = False,
 ) -> dict[str, str]:
-    """A column's value for each listed input. `root` is the folder that the names start from."""
+    """A column's value for each listed input. `root` is the folder that the names start from.
+
+    A row that fits no input is an error, unless the table may have `other_rows`.
+    """
     rows = read_table(path, ["path", column] if column else ["path"])
     finder = Finder(names, root)
     matches = finder.find_all(cells[0] for _, cells in rows)
@@ -130,7 +137,7 @@ def read_by_path(
         typed = cells[0]
         value = cells[1] if column else ""
         if not matches[typed]:
-            unknown.append(f"{finder.explain(typed)} on line {line}")
+            unknown.append((typed, line))
             continue
         if len(matches[typed]) > 1:
             raise UctkError(f"{path}, line {line}: {typed!r} could be {some(sorted(matches[typed]))}.")
@@ -139,9 +146,10 @@ def read_by_path(
         (name,) = matches[typed]
         if values.setdefault(name, value) != value:
             raise UctkError(f"{path}, line {line}: {typed!r} is both {values[name]!r} and {value!r}.")
-    if unknown:
+    if unknown and not other_rows:
+        described = [f"{finder.explain(typed)} on line {line}" for typed, line in unknown]
         raise UctkError(
-            f"{path} lists files that are not among the inputs: {some(unknown)}. "
+            f"{path} lists files that are not among the inputs: {some(described)}. "
             "Give each path from the folder of the inputs, or remove its row."
         )
     return values

@@ -11,6 +11,11 @@ class InputSettings(Settings, frozen=True):
     mask_suffix: Annotated[
         tuple[str, ...], "More name endings that mark a mask beside its image, such as _seg."
     ] = ()
+    mask_pattern: Annotated[
+        tuple[str, ...] | None,
+        "How masks are named, in place of the usual prefixes and endings: roi_* or, where the images' "
+        "names change too, bus_*=roi_*.",
+    ] = None
     mask_values: Annotated[
         tuple[str, ...], "Grey level or #rrggbb colour of each label in the masks, background first."
     ] = ()
@@ -19,10 +24,14 @@ class InputSettings(Settings, frozen=True):
         "What a label's name, value or colour counts as, such as cyst=lesion,muscle=background,3=ignore. "
         "* stands for every other label.",
     ] = None
+    outlines: Annotated[
+        Literal["fill", "keep"] | None,
+        "A mask that is a thin closed line is filled, or kept as it is. By default it stops the run.",
+    ] = None
     unpaired: Annotated[
         Literal["empty", "skip"] | None,
-        "An image with no mask file shows nothing (empty), or is left out (skip). By default "
-        "evaluate and calibrate do not compare it, and train stops.",
+        "An image with no mask file shows nothing (empty), or is left out (skip), as is one whose mask "
+        "has the wrong size. By default evaluate and calibrate do not compare it, and train stops.",
     ] = None
     unreviewed: Annotated[
         Literal["skip", "accept"] | None,

@@ -28,6 +28,8 @@ class Item:
     """The other files of a DICOM series."""
     data_files: tuple[str, ...] = ()
     """Files that hold the voxels, where the input is only a header."""
+    predictions: tuple[str, ...] = ()
+    """Absolute paths of its saved probability maps, one for each pass."""
 
     @property
     def files(self) -> tuple[str, ...]:

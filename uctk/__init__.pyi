@@ -1,4 +1,5 @@
 from .annotate.compare import compare_labels as compare_labels
+from .annotate.converting import convert_labels as convert_labels
 from .annotate.importing import import_labels as import_labels
 from .annotate.importing import start_project as start_project
 from .annotate.proposing import propose_batch as propose_batch
@@ -9,7 +10,6 @@ from .calibrate.run import calibrate_model as calibrate_model
 from .core.errors import InputError as InputError
 from .core.errors import UctkError as UctkError
 from .data.annotations.read import read_labels as read_labels
-from .data.annotations.write import convert_labels as convert_labels
 from .data.datasets.duplicates import find_duplicates as find_duplicates
 from .export import export_model as export_model
 from .inference.model import Model as Model

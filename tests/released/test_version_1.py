@@ -48,7 +48,7 @@ def test_results_resume(version_1, out):
 
 
 def test_a_run_exports_the_same_model(version_1):
-    cli("export", "run", "--flips", "--passes", 5, "-o", "again.onnx")
+    cli("export", "run", "-o", "again.onnx")
     found, expected = (
         uctk.load(path, device="cpu").predict("archive/stills/p1.png")
         for path in ("again.onnx", "run/model.onnx")

@@ -20,11 +20,11 @@ class _Handler(logging.Handler):
 def show_log() -> None:
     """uctk's notes go to stderr. The libraries' own stay hidden: their errors reach us as exceptions."""
     log = logging.getLogger("uctk")
-    log.handlers, log.propagate = [_Handler()], False
+    log.handlers = [_Handler()]
+    log.propagate = False
     log.setLevel(logging.INFO)
     logging.getLogger().addHandler(logging.NullHandler())
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
 
@@ -38,17 +38,16 @@ def say(text: str = "") -> None:
     click.echo(printable(text))
 
 
-def say_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    def shown(value: object) -> str:
-        return (
-            "-"
-            if value is None
-            else f"{value:.{3 if abs(value) < 2 else 1}f}"
-            if isinstance(value, float)
-            else str(value)
-        )
+def _shown(value: object) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.3f}" if abs(value) < 2 else f"{value:.1f}"
+    return str(value)
 
-    lines = [list(headings), *([shown(value) for value in row] for row in rows)]
+
+def say_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    lines = [list(headings), *([_shown(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for first, *rest in lines:
         say("  ".join(["", first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))

@@ -23,6 +23,14 @@ source = click.argument("source", metavar="INPUT", type=PATH)
 model = click.option("--model", type=PATH, help="A model file. Default: the bundled breast-lesion model.")
 masks = click.option("--masks", type=PATH, help="The folder of true masks, if it is not found by itself.")
 
+predictions = click.option(
+    "--predictions",
+    metavar="DIR",
+    type=PATH,
+    multiple=True,
+    help="Saved probabilities or masks, named as the inputs, in place of a model. Once for each pass.",
+)
+
 
 class Option(click.Option):
     """An option that is listed under a heading."""
@@ -84,7 +92,7 @@ def _option(field: msgspec.structs.FieldInfo, hint: Any, heading: str) -> Callab
     option = functools.partial(click.option, cls=Option, heading=heading)
     if kind is bool:
         return option(
-            f"--{flag}/--no-{flag}" if field.default else f"--{flag}",
+            f"--{flag}/--no-{flag}" if field.default is not False else f"--{flag}",
             default=field.default,
             is_flag=True,
             help=text,

@@ -8,49 +8,61 @@ import click
 
 from uctk.cli import options
 from uctk.cli.console import Bar, say, say_table
-from uctk.settings import GroupSettings, InputSettings, OutputSettings, ReviewSettings, RuntimeSettings
+from uctk.settings import (
+    GroupSettings,
+    InputSettings,
+    OutputSettings,
+    PredictionSettings,
+    ReviewSettings,
+    RuntimeSettings,
+)
 
 if TYPE_CHECKING:
+    from uctk.core.records import Row
     from uctk.score.run import Summary
 
 SOME_FAILED = 1
+_STAGES = ("decode", "inference", "measure", "write")
 _SCORING: dict[str, Any] = {
     "runtime": RuntimeSettings,
     "review": ReviewSettings,
+    "saved": PredictionSettings,
     "inputs": InputSettings,
     "outputs": OutputSettings,
 }
 _ray = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, which must see INPUT and OUT.")
 
 
-def finish(summary: "Summary") -> None:
-    """Print the closing summary, and exit with 1 if any input failed."""
-    run, seconds = summary.run, summary.run["seconds"]
-    earlier = f" ({run['inputs'] - run['scored_now']} from an earlier run)" * (
-        run["scored_now"] < run["inputs"]
-    )
-    say(
-        f"Scored {run['inputs']} input(s){earlier} in {seconds['wall']:.1f} s "
-        f"with {run['backend']} on {run['device']}."
-    )
+def _say_run(summary: "Summary") -> None:
+    run = summary.run
+    seconds = run["seconds"]
+    earlier = run["inputs"] - run["scored_now"]
+    resumed = f" ({earlier} from an earlier run)" if earlier > 0 else ""
+    runtime = f"{run['backend']} on {run['device']}"
+    say(f"Scored {run['inputs']} input(s){resumed} in {seconds['wall']:.1f} s with {runtime}.")
     say("  " + ", ".join(f"{count} {status}" for status, count in summary.counts.items()))
     if run["left_out"]:
         say("  Left out: " + ", ".join(f"{count} {what}" for what, count in run["left_out"].items()))
-    if stages := [
-        f"{name} {seconds[name]:.1f}"
-        for name in ("decode", "inference", "measure", "write")
-        if name in seconds
-    ]:
+    if stages := [f"{name} {seconds[name]:.1f}" for name in _STAGES if name in seconds]:
         say(f"  Seconds in each stage, summed over threads: {', '.join(stages)}")
     for name, rule in run["rules"].items():
         say(f"  {name}: {rule}")
-    for heading, rows in (("Most doubtful:", summary.worst), ("Errors:", summary.errors)):
-        if rows:
-            say(heading)
-        for row in rows:
-            frame = "" if row.frame is None else f", frame {row.frame}"
-            kind = f" ({row.class_name})" * (len(run["rules"]) > 1 and row.status != "error")
-            say(f"  {row.path}{frame}{kind}: {row.reason}")
+
+
+def _say_rows(heading: str, rows: "list[Row]", with_class: bool) -> None:
+    if rows:
+        say(heading)
+    for row in rows:
+        frame = "" if row.frame is None else f", frame {row.frame}"
+        class_name = f" ({row.class_name})" if with_class else ""
+        say(f"  {row.path}{frame}{class_name}: {row.reason}")
+
+
+def finish(summary: "Summary") -> None:
+    """Print the closing summary, and exit with 1 if any input failed."""
+    _say_run(summary)
+    _say_rows("Most doubtful:", summary.worst, with_class=len(summary.run["rules"]) > 1)
+    _say_rows("Errors:", summary.errors, with_class=False)
     if summary.metrics:
         names = ("dice", "iou", "precision", "recall", "ece", "nll", "brier")
         say_table(("", *names), [("mean", *(summary.metrics[name] for name in names))])
@@ -69,10 +81,11 @@ def demo(output: Path) -> None:
     finish(run_demo(output, Bar()))
 
 
-@click.command(cls=options.Grouped, first=("output", "model", "review_above", "adaptive", "overwrite"))
+@click.command(cls=options.Grouped, first=("output", "model", "predictions", "review_above", "overwrite"))
 @options.source
 @options.output("The folder for the results.")
 @options.model
+@options.predictions
 @_ray
 @options.settings(**_SCORING)
 def score(**arguments: Any) -> None:
@@ -85,10 +98,11 @@ def score(**arguments: Any) -> None:
     finish(score_folder(**arguments, progress=Bar()))
 
 
-@click.command(cls=options.Grouped, first=("output", "model", "masks", "unpaired", "group_pattern"))
+@click.command(cls=options.Grouped, first=("output", "model", "predictions", "masks", "group_pattern"))
 @options.source
 @options.output("The folder for the results.")
 @options.model
+@options.predictions
 @options.masks
 @_ray
 @options.settings(**_SCORING, groups=GroupSettings)

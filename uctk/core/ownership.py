@@ -288,6 +288,11 @@ class Ledger:
     def state(self, name: str) -> FileState:
         return _state(self._db, self._root, name, quick=True) if self._db else "foreign"
 
+    def written_at(self, name: str) -> int | None:
+        """When uctk last wrote a file of this name, in nanoseconds."""
+        query = "SELECT max(modified) FROM files WHERE name = ?"
+        return self._db.execute(query, (os.fsencode(name),)).fetchone()[0] if self._db else None
+
     def wrote(self, name: str) -> bool:
         """Whether uctk wrote a file of this name, whatever has become of it."""
         query = "SELECT 1 FROM files WHERE name = ?"

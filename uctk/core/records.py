@@ -94,7 +94,7 @@ class Segment:
     width: int
     height: int
     area_px: int
-    mean_entropy: float
+    mean_entropy: float | None
     area_mm2: float | None = None
     z: int | None = None
     depth: int | None = None

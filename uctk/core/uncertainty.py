@@ -1,6 +1,7 @@
 """The maths of uncertainty, in nats. The entropies take numpy arrays and torch tensors alike."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,22 @@ def pairwise_dice(overlap: Array) -> float | None:
     return float((dice.sum() - passes) / (passes * (passes - 1)))
 
 
+def pool(passes: Sequence[Array]) -> ModelOutputs:
+    """What a model's graph does with its passes, for (K, h, w) probabilities that come from elsewhere."""
+    mean = np.asarray(functools.reduce(operator.add, passes) / np.float32(len(passes)))
+    total = entropy(mean)
+    information = np.float32(0)
+    if len(passes) > 1:
+        information = total.mean() - np.mean([entropy(maps).mean() for maps in passes])
+    labels = [argmax(maps) for maps in passes]
+    overlap = np.zeros((len(mean) - 1, len(passes), len(passes)))
+    for label, counts in enumerate(overlap, start=1):
+        masks = [each == label for each in labels]
+        for i, j in itertools.combinations_with_replacement(range(len(masks)), 2):
+            counts[i, j] = counts[j, i] = np.count_nonzero(masks[i] & masks[j])
+    return ModelOutputs(mean, total, np.asarray(information), overlap)
+
+
 @dataclass
 class UncertaintySums:
     """The sums behind the scores. Those of a volume's slices add up to the volume's."""
@@ -81,10 +98,10 @@ class UncertaintySums:
     overlap: Array
 
     @staticmethod
-    def of(model_outputs: ModelOutputs) -> "UncertaintySums":
-        labels = argmax(model_outputs.probabilities)
+    def of(outputs: ModelOutputs) -> "UncertaintySums":
+        labels = argmax(outputs.probabilities)
         rows = []
-        for label, p in enumerate(model_outputs.probabilities[1:], start=1):
+        for label, p in enumerate(outputs.probabilities[1:], start=1):
             mask = labels == label
             inside = p[mask]
             _, _, stats, centres = cv2.connectedComponentsWithStats(mask.view(np.uint8))
@@ -94,10 +111,10 @@ class UncertaintySums:
             rows.append((inside.size, spread, inside.sum(), p.sum(), parts.max(initial=0), offset))
         return UncertaintySums(
             labels.size,
-            float(model_outputs.entropy.sum()),
-            max(float(model_outputs.mutual_information), 0.0) * labels.size,
+            float(outputs.entropy.sum()),
+            max(float(outputs.mutual_information), 0.0) * labels.size,
             np.array(rows, np.float64),
-            model_outputs.overlap.astype(np.float64),
+            outputs.overlap.astype(np.float64),
         )
 
     def __add__(self, other: "UncertaintySums") -> "UncertaintySums":
@@ -107,19 +124,17 @@ class UncertaintySums:
 
     def scores(self, classes: Sequence[str]) -> list[Scores]:
         several_passes = self.overlap.shape[1] > 1
-        return [
-            Scores(
-                name,
-                segment_entropy=spread / area if area else None,
-                image_entropy=self.entropy / self.pixels,
-                mutual_information=self.information / self.pixels if several_passes else None,
-                soft_dice=2 * inside / (everywhere + area) if area else None,
-                pairwise_dice=pairwise_dice(overlap) if area else None,
-                area_fraction=area / self.pixels,
-                main_part=main / area if area else None,
-                off_centre=(offset / area) ** 2 if area else None,
-            )
-            for name, (area, spread, inside, everywhere, main, offset), overlap in zip(
-                classes, self.per_class.tolist(), self.overlap, strict=True
-            )
-        ]
+        all_scores = []
+        for name, sums, overlap in zip(classes, self.per_class.tolist(), self.overlap, strict=True):
+            area, entropy_inside, p_inside, p_everywhere, largest_part, offset = sums
+            scores = Scores(name, image_entropy=self.entropy / self.pixels, area_fraction=area / self.pixels)
+            if several_passes:
+                scores.mutual_information = self.information / self.pixels
+            if area:
+                scores.segment_entropy = entropy_inside / area
+                scores.soft_dice = 2 * p_inside / (p_everywhere + area)
+                scores.pairwise_dice = pairwise_dice(overlap)
+                scores.main_part = largest_part / area
+                scores.off_centre = (offset / area) ** 2
+            all_scores.append(scores)
+        return all_scores

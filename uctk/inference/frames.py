@@ -14,8 +14,10 @@ from uctk.data.readers.scan import Frame, Scan
 from uctk.data.readers.scans import open_scan
 from uctk.inference.model import Model
 from uctk.inference.prediction import Prediction
+from uctk.inference.saved.predictor import SavedPredictions
 
 T = TypeVar("T")
+Predictor = Model | SavedPredictions
 
 
 @dataclass
@@ -39,8 +41,24 @@ class Step(Generic[T]):
     outcome: T | InputError
 
 
+def _open(
+    predictor: Predictor, item: Item, scan: Scan, timer: Timer
+) -> Callable[[int, UInt8Array], Prediction]:
+    """What gives the prediction for a frame of this input, from its index and its pixels."""
+    if isinstance(predictor, SavedPredictions):
+        read = predictor.open(item, scan)
+        return lambda index, pixels: read(index)
+
+    def predict(index: int, pixels: UInt8Array) -> Prediction:
+        with timer("decode"):
+            model_input, transform = predictor.prepare(pixels, scan.geometry)
+        return predictor.infer(model_input, transform)
+
+    return predict
+
+
 def run_frames(
-    model: Model,
+    predictor: Predictor,
     items: Iterable[Item],
     stride: int,
     decoder: LabelDecoder | None,
@@ -49,35 +67,34 @@ def run_frames(
 ) -> Iterator[Step[T]]:
     """Decode, infer and `use` each frame on worker threads. Steps come in order, at least one an input."""
 
-    def work(item: Item, scan: Scan, truth: GroundTruth | None, frame: Frame) -> Step[T]:
-        try:
-            with timer("decode"):
-                pixels = frame.load()
-                transform = model.transform(scan.geometry)
-                model_input = transform.resize_image(pixels, model.spec.channels)
-                labels = truth.labels(frame.index) if truth else None
-            prediction = model.infer(model_input, transform)
-            outcome = use(PredictedFrame(item, scan, frame.index, pixels, prediction, labels))
-        except InputError as error:
-            return Step(item, scan, frame.index, error)
-        return Step(item, scan, frame.index, outcome)
-
     def tasks_of(item: Item) -> Iterator[Callable[[], Step[T]]]:
+        def work(scan: Scan, frame: Frame) -> Step[T]:
+            try:
+                with timer("decode"):
+                    pixels = frame.load()
+                    labels = truth.labels(frame.index) if truth else None
+                prediction = predict(frame.index, pixels)
+                outcome = use(PredictedFrame(item, scan, frame.index, pixels, prediction, labels))
+            except InputError as error:
+                return Step(item, scan, frame.index, error)
+            return Step(item, scan, frame.index, outcome)
+
         scan = None
         try:
             with timer("open"):
                 scan = open_scan(item)
                 truth = GroundTruth(item, scan, decoder) if decoder else None
+                predict = _open(predictor, item, scan, timer)
                 frames = scan.frames(stride)
                 frame = next(frames, None)
             if frame is None:
                 raise InputError("the file has no frames")
             while frame is not None:
-                yield partial(work, item, scan, truth, frame)
+                yield partial(work, scan, frame)
                 with timer("open"):
                     frame = next(frames, None)
         except InputError as error:
             yield partial(Step, item, scan, None, error)
 
     tasks = (task for item in items for task in tasks_of(item))
-    return ordered_map(lambda task: task(), tasks, model.workers)
+    return ordered_map(lambda task: task(), tasks, predictor.workers)

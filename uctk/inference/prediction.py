@@ -86,12 +86,16 @@ class Prediction:
         """For each foreground class."""
         labels = argmax(self.outputs.probabilities)
         left, top, right, bottom = self.transform.box
-        step = np.array([[bottom - top], [right - left]]) / np.array(labels.shape)[:, None]
+        padding_left, padding_top, width, height = self.transform.content
+        scale = np.array([[(bottom - top) / height], [(right - left) / width]])
+        origin = np.array([[top], [left]]) - scale * [[padding_top], [padding_left]]
+        step = scale / np.array(labels.shape)[:, None]
         samples = []
         for label, p in enumerate(self.outputs.probabilities[1:], start=1):
             inside = np.flatnonzero(labels == label)
-            centres = (np.array(np.divmod(inside, labels.shape[1])) + 0.5) * step + [[top], [left]]
-            samples.append(EntropySamples(centres.astype(np.intp), binary_entropy(p.ravel()[inside])))
+            centres = (np.array(np.divmod(inside, labels.shape[1])) + 0.5) * step + origin
+            entropies = binary_entropy(p.ravel()[inside]) if self.assessor.has_confidence else None
+            samples.append(EntropySamples(centres.astype(np.intp), entropies))
         return samples
 
     @cached_property

@@ -116,7 +116,10 @@ class ReviewRule:
         if ood and scores.ood_score is not None and scores.ood_score > ood.threshold:
             value, limit = _compared(scores.ood_score, ood.threshold, 2)
             reasons.append(f"out of distribution: score {value} is above {limit}")
-        if scores.segment_entropy is None:
+        if scores.segment_entropy is None and scores.area_fraction:
+            scores.status = "review"
+            reasons.append("a single hard mask has no confidence to rank it by")
+        elif scores.segment_entropy is None:
             scores.status = "review" if reasons else "empty"
             reasons.append("nothing was found, which may be a miss")
         else:
@@ -156,6 +159,8 @@ class Assessor:
     draws: int
     calibration: Calibration | None
     rule: ReviewRule
+    has_confidence: bool = True
+    """A single hard mask has none."""
 
     @cached_property
     def _ood_detector(self) -> OodDetector | None:
@@ -172,6 +177,8 @@ class Assessor:
         known_ood_scores = [score for score in ood_scores if score is not None]
         fits = self.calibration.quality if self.calibration else {}
         all_scores = sums.scores(self.classes)
+        if not self.has_confidence:
+            return [Scores(s.class_name, area_fraction=s.area_fraction, passes=1) for s in all_scores]
         for scores in all_scores:
             scores.ood_score = float(np.mean(known_ood_scores)) if known_ood_scores else None
             scores.passes = self.views * (self.draws if ran_all_passes else 1)

@@ -1,12 +1,16 @@
 """The connected components of a mask. Pixels that touch at a corner are connected."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import cv2
 import numpy as np
 
 from uctk.core.records import Array, Segment
+
+if TYPE_CHECKING:
+    from uctk.data.readers.voxel_grid import VoxelGrid
 
 
 class EntropySamples(NamedTuple):
@@ -14,11 +18,14 @@ class EntropySamples(NamedTuple):
 
     positions: Array
     """(axes, n): where each lies in the mask."""
-    entropies: Array
+    entropies: Array | None
+    """None for a hard mask."""
 
 
-def _mean_entropies(parts: Array, count: int, samples: EntropySamples) -> list[float]:
+def _mean_entropies(parts: Array, count: int, samples: EntropySamples) -> Sequence[float | None]:
     """For each of `count` parts, which `parts` numbers from 1."""
+    if samples.entropies is None:
+        return [None] * count
     overall = float(samples.entropies.mean()) if len(samples.entropies) else math.log(2)
     if count == 1:
         return [overall]
@@ -47,7 +54,7 @@ def segments_2d(
     return segments
 
 
-def segments_3d(class_name: str, mask: Array, samples: EntropySamples, grid: Any) -> list[Segment]:
+def segments_3d(class_name: str, mask: Array, samples: EntropySamples, grid: "VoxelGrid") -> list[Segment]:
     """`mask` is one class's slices. The boxes are in the file's own voxel order."""
     from scipy import ndimage  # slow to import
 

@@ -9,7 +9,7 @@ from uctk.core.errors import UctkError, first_line, require
 from uctk.core.ownership import scratch_folder
 from uctk.core.privacy import RAY_SWITCHES, environment
 from uctk.data.datasets.item import Item
-from uctk.inference.model import Model
+from uctk.inference.frames import Predictor
 from uctk.score.job import Job
 from uctk.score.journal import Result
 from uctk.score.scorer import RunStats, score_items
@@ -22,7 +22,7 @@ class Worker:
 
     def __init__(self, job: Any, threads: int | None) -> None:
         self._job: Job = require("ray", "ray", "--ray").get(job[0])
-        self._model = self._job.model(True, threads)
+        self._predictor = self._job.predictor(True, threads)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
         outcomes: list[object] = []
@@ -34,7 +34,7 @@ class Worker:
                     raise UctkError(
                         "A Ray worker cannot see INPUT or OUT. Every node needs them at the same paths."
                     )
-                results = list(score_items(self._job, self._model, items, stats))
+                results = list(score_items(self._job, self._predictor, items, stats))
                 outcomes.append((results, stats.runtimes[0], dict(stats.timer.seconds)))
             except (UctkError, OSError) as error:
                 outcomes.append(error)
@@ -42,7 +42,7 @@ class Worker:
 
 
 def score_on_ray(
-    address: str, job: Job, model: Model, items: Sequence[Item], stats: RunStats
+    address: str, job: Job, predictor: Predictor, items: Sequence[Item], stats: RunStats
 ) -> Generator[Result, None, None]:
     if address == "local":  # A new head node asks cloud metadata addresses, whatever its settings.
         raise UctkError("--ray joins a cluster that is already running. Leave it out to use this computer.")

@@ -24,8 +24,9 @@ def _image_files(item: Item) -> list[str]:
     return [os.path.join(item.root, name) for name in item.files]
 
 
-def _label_files(item: Item) -> Iterator[str]:
-    for name in item.masks:
+def _other_files(item: Item) -> Iterator[str]:
+    """Its true masks and saved predictions."""
+    for name in (*item.masks, *item.predictions):
         path = os.path.join(item.root, name)
         if os.path.isdir(path):
             yield from sorted(entry.path for entry in os.scandir(path) if entry.is_file())
@@ -53,7 +54,7 @@ def _content_hash(paths: Iterable[str]) -> str:
 def stamp(item: Item) -> Fingerprint:
     """Without the hashes, so no file is read."""
     try:
-        statuses = [os.stat(path) for path in (*_image_files(item), *_label_files(item))]
+        statuses = [os.stat(path) for path in (*_image_files(item), *_other_files(item))]
     except OSError as error:
         return Fingerprint(json.dumps(error.errno), "")
     marks: list[object] = [(status.st_size, status.st_mtime_ns) for status in statuses]
@@ -66,7 +67,9 @@ def hashed(item: Item) -> Fingerprint:
     """The hashes are empty where a file cannot be read."""
     try:
         image_hash = _content_hash(_image_files(item))
-        label_hash = _description(item) + (_content_hash(_label_files(item)) if item.masks else "")
+        label_hash = _description(item) + (
+            _content_hash(_other_files(item)) if item.masks or item.predictions else ""
+        )
     except OSError:
         return stamp(item)
     return stamp(item)._replace(image_hash=image_hash, label_hash=label_hash)

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from uctk.core.model_file import ModelFile
 from uctk.core.spec import EarlyExit
+from uctk.inference.frames import Predictor
 from uctk.inference.model import Model
+from uctk.inference.saved.predictor import SavedPredictions
 from uctk.settings import GroupSettings, InputSettings, OutputSettings, ReviewSettings, RuntimeSettings
 
 
@@ -13,7 +15,7 @@ from uctk.settings import GroupSettings, InputSettings, OutputSettings, ReviewSe
 class Job:
     """All that decides a run's results. Ray sends it to its actors."""
 
-    file: ModelFile
+    source: ModelFile | SavedPredictions
     output: Path
     labelled: bool
     runtime: RuntimeSettings = RuntimeSettings()
@@ -29,15 +31,18 @@ class Job:
 
     @property
     def model_hash(self) -> str:
-        return self.file.hash
+        return self.source.hash
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return self.file.spec.classes
+        source = self.source
+        return source.spec.classes if isinstance(source, ModelFile) else source.assessor.classes
 
-    def model(self, concurrent: bool, threads: int | None = None) -> Model:
+    def predictor(self, concurrent: bool, threads: int | None = None) -> Predictor:
+        if isinstance(self.source, SavedPredictions):
+            return self.source
         return Model(
-            self.file,
+            self.source,
             self.runtime,
             concurrent=concurrent,
             threads=threads,

@@ -60,9 +60,9 @@ class Results:
         """The labels in the row's mask file: (H, W), or (slices, H, W) in the order of the scan's frames."""
         path = self.root / str(row.mask)
         if row.volume_mm3 is not None:
-            from uctk.data.readers.nifti import Volume  # TEMPORARY
+            from uctk.data.readers.scans import read_volume_result
 
-            return np.asarray(Volume(path).voxels()[..., 0], np.uint8)
+            return read_volume_result(path)[0]
         return read_mask(path, len(self.classes))
 
     def changes(self, rows: Iterable[Row]) -> dict[str, str]:

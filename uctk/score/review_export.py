@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from uctk.core.errors import InputError
 from uctk.core.ownership import scratch_folder
 from uctk.core.parallel import ordered_map
 from uctk.core.records import Row
@@ -68,8 +69,13 @@ def export_review(job: Job, items: Sequence[Item], output: Output, to: str) -> N
         for frame in scan.frames(job.inputs.stride):
             index = frame.index if scan.kind == "clip" else None
             if rows := flagged[item.name].get(index):
+                try:
+                    shapes = _proposals(job, rows)
+                except InputError as error:
+                    log.warning("%s is not exported: %s.", item.name, error)
+                    continue
                 name = stills.save(item, index, frame.load())
-                images.append(Labelled(name, width, height, _proposals(job, rows), mark="model"))
+                images.append(Labelled(name, width, height, shapes, mark="model"))
         return images
 
     numbered = (output.root / REVIEW_FOLDER / str(number) for number in itertools.count(1))

@@ -16,13 +16,14 @@ import msgspec
 
 from uctk import __version__
 from uctk.core.errors import UctkError, require, some
+from uctk.core.model_file import ModelFile
 from uctk.core.parallel import Progress, silent
 from uctk.core.records import Row
 from uctk.data.datasets.discover import Listing
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.patients import Patients, independent_groups
 from uctk.data.readers.scans import format_of
-from uctk.inference.model import Model
+from uctk.inference.frames import Predictor
 from uctk.inference.quality import ReviewRule
 from uctk.score.early_exit import choose_early_exit
 from uctk.score.job import Job
@@ -90,15 +91,17 @@ def _decide_statuses(output: Output, rule: ReviewRule) -> None:
     output.journal.set_statuses(decided())
 
 
-def _describe(job: Job, model: Model, rule: ReviewRule, stats: RunStats) -> dict[str, Any]:
-    assessor = model.assessor
+def _describe(job: Job, predictor: Predictor, rule: ReviewRule, stats: RunStats) -> dict[str, Any]:
+    assessor = predictor.assessor
     settings = job.runtime, job.inputs, job.outputs, job.review
     versions = {"uctk": __version__, "python": platform.python_version()}
     return {
         "format_version": FORMAT_VERSION,
         "model": {
             "hash": job.model_hash,
-            "precision": job.file.spec.precision,
+            "precision": job.source.spec.precision
+            if isinstance(job.source, ModelFile)
+            else "saved predictions",
             "classes": job.classes,
             "passes": assessor.draws * assessor.views,
             "shortcut": msgspec.to_builtins(job.early_exit),
@@ -120,19 +123,19 @@ def _groups(items: list[Item], patients: Patients, recorder: Recorder) -> dict[s
 
 
 def _sum_up(
-    job: Job, model: Model, listing: Listing, groups: dict[str, int], output: Output, stats: RunStats
+    job: Job, predictor: Predictor, listing: Listing, groups: dict[str, int], output: Output, stats: RunStats
 ) -> Summary:
     journal = output.journal
-    rule = _with_share_limits(model.assessor.rule, job.classes, journal)
+    rule = _with_share_limits(predictor.assessor.rule, job.classes, journal)
     _decide_statuses(output, rule)
     metrics = None
     if job.labelled:
         from uctk.score.evaluation import write_evaluation  # matplotlib is slow to import
 
-        metrics = write_evaluation(output, groups, model.assessor.calibration)
+        metrics = write_evaluation(output, groups, predictor.assessor.calibration)
     left_out = listing.left_out + Counter({"no image": journal.count("no image")})
     kept = sorted(output.kept - set(output.files.names(SUMMARIES)))
-    run = _describe(job, model, rule, stats) | {
+    run = _describe(job, predictor, rule, stats) | {
         "inputs": len(listing.items) - left_out["no image"],
         "left_out": dict(sorted(left_out.items())),
         "kept": kept,
@@ -156,7 +159,8 @@ def _check_before_starting(job: Job, listing: Listing) -> None:
     label_decoder(job)
     input_folders = {item.root for item in listing.items}
     mask_folders = {(item.root / mask).parent for item in listing.items for mask in item.masks}
-    check_usable(job.output, input_folders | mask_folders)
+    prediction_folders = {Path(path).parent for item in listing.items for path in item.predictions}
+    check_usable(job.output, input_folders | mask_folders | prediction_folders)
 
 
 def run_job(
@@ -165,15 +169,15 @@ def run_job(
     started = time.perf_counter()
     items = listing.items
     concurrent = len(items) > 1 or format_of(items[0].name) != "image"
-    model = job.model(concurrent)
+    predictor = job.predictor(concurrent)
     patients = Patients(items, job.groups)
     _check_before_starting(job, listing)
     stats = RunStats()
     with open_output(job.output, repair=job.outputs.overwrite) as output:
         if early_exit := choose_early_exit(job, items, output.journal):
             job = dataclasses.replace(job, early_exit=early_exit)
-            model = job.model(concurrent)
-        check_same_job(job, model.assessor.draws, items[0].root, output)
+            predictor = job.predictor(concurrent)
+        check_same_job(job, predictor.assessor.draws, items[0].root, output)
         output.files.clear_scratch()
         pending = pending_items(items, output, job.outputs.overwrite)
         done = len(items) - len(pending)
@@ -181,13 +185,13 @@ def run_job(
             stats.runtimes = output.journal.note("runtimes") or []
         recorder = Recorder(output, stats)
         if pending:
-            _record(execute(job, model, pending, stats), recorder, done, len(items), progress)
+            _record(execute(job, predictor, pending, stats), recorder, done, len(items), progress)
         if output.journal.count("no image") == len(items):
             raise UctkError(f"{items[0].root} holds no images, only DICOM objects without one.")
         output.files.clear_scratch()
         with stats.timer("summarise"):
             groups = _groups(items, patients, recorder) if job.labelled else {}
-            summary = _sum_up(job, model, listing, groups, output, stats)
+            summary = _sum_up(job, predictor, listing, groups, output, stats)
         seconds = {"wall": time.perf_counter() - started, **stats.timer.seconds}
         timing = {"scored_now": len(pending), "seconds": seconds}
         output.journal.set_note("run", output.journal.note("run") | timing)

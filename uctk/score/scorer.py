@@ -14,8 +14,7 @@ from uctk.core.records import Row
 from uctk.data.datasets.duplicates import scan_signature
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.masks import LabelDecoder
-from uctk.data.readers.scans import format_of
-from uctk.inference.frames import PredictedFrame, Step, run_frames
+from uctk.inference.frames import PredictedFrame, Predictor, Step, run_frames
 from uctk.inference.model import Model
 from uctk.score.fingerprints import hashed, mask_hash
 from uctk.score.job import Job
@@ -38,7 +37,7 @@ class RunStats:
             self.runtimes.append(runtime)
 
 
-Executor = Callable[[Job, Model, Sequence[Item], RunStats], Generator[Result, None, None]]
+Executor = Callable[[Job, Predictor, Sequence[Item], RunStats], Generator[Result, None, None]]
 
 
 def label_decoder(job: Job) -> LabelDecoder | None:
@@ -69,7 +68,7 @@ def _measure(frame: PredictedFrame, number: int | None, file: str) -> Result:
         )
     result = Result(frame.item.name, rows, prediction.segments)
     if frame.truth is not None:
-        result.counts = count_pixels(prediction.probabilities, frame.truth)
+        result.counts = count_pixels(prediction, frame.truth)
         compare_masks(rows, prediction.mask, frame.truth, frame.scan.geometry)
     return result
 
@@ -86,16 +85,13 @@ def _score_frame(job: Job, timer: Timer, frame: PredictedFrame) -> Result | Slic
             result.signature = scan_signature(frame.scan, frame.pixels).astype(np.float16)
     with timer("write"):
         mask = frame.prediction.mask
-        pictures = Pictures(job.output, len(job.classes))
+        pictures = Pictures(job)
         pictures.add_mask(f"masks/{name}.png", mask)
         pictures.add(f"entropy/{name}.png", frame.prediction.entropy_levels)
         if job.outputs.report:
             pictures.add_preview(name, frame.pixels, frame.truth)
-        if job.outputs.dicom_seg and format_of(frame.item.name) == "dicom":
-            from uctk.score.seg import write_seg
-
-            write = partial(write_seg, frame.item.path, number, mask, job.classes, job.model_hash)
-            pictures.add_written(f"seg/{name}.dcm", write)
+        if job.outputs.dicom_seg and frame.scan.format == "dicom":
+            pictures.add_segmentation(frame.item, frame.scan, number, mask)
     result.files = pictures.files
     return result
 
@@ -111,7 +107,7 @@ def _failure(job: Job, item: Item, frame: int | None, error: InputError) -> Resu
 
 
 def _results_of(
-    job: Job, model: Model, steps: Iterator[Step[Result | Slice]], timer: Timer
+    job: Job, predictor: Predictor, steps: Iterator[Step[Result | Slice]], timer: Timer
 ) -> Iterator[Result]:
     """Of one input."""
     first = next(steps)
@@ -119,7 +115,9 @@ def _results_of(
     all_steps = itertools.chain([first], steps)
     if scan and scan.kind == "volume":
         try:
-            yield score_volume(job, model.assessor, item, scan, [step.outcome for step in all_steps], timer)
+            yield score_volume(
+                job, predictor.assessor, item, scan, [step.outcome for step in all_steps], timer
+            )
         except InputError as error:
             yield _failure(job, item, None, error)
         return
@@ -130,18 +128,25 @@ def _results_of(
             yield step.outcome
 
 
+def _start(predictor: Predictor, timer: Timer) -> dict[str, str]:
+    """Gives what will do the work."""
+    if not isinstance(predictor, Model):
+        return {"backend": "numpy", "device": "cpu", "version": np.__version__}
+    with timer("compile"):
+        predictor.start().timer = timer
+    runtime = predictor.runtime
+    return {"backend": runtime.backend, "device": runtime.device, "version": runtime.version}
+
+
 def score_items(
-    job: Job, model: Model, items: Sequence[Item], stats: RunStats
+    job: Job, predictor: Predictor, items: Sequence[Item], stats: RunStats
 ) -> Generator[Result, None, None]:
     """In this process. An input's last result carries its fingerprint."""
-    with stats.timer("compile"):
-        model.start().timer = stats.timer
-    runtime = model.runtime
-    stats.add_runtime({"backend": runtime.backend, "device": runtime.device, "version": runtime.version})
+    stats.add_runtime(_start(predictor, stats.timer))
     score_frame = partial(_score_frame, job, stats.timer)
-    steps = run_frames(model, items, job.inputs.stride, label_decoder(job), score_frame, stats.timer)
+    steps = run_frames(predictor, items, job.inputs.stride, label_decoder(job), score_frame, stats.timer)
     for item, steps_of_item in itertools.groupby(steps, lambda step: step.item):
-        results = _results_of(job, model, steps_of_item, stats.timer)
+        results = _results_of(job, predictor, steps_of_item, stats.timer)
         last = next(results)
         for result in results:
             yield last

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from uctk.core.records import IGNORE, Array, Row, UInt8Array
+from uctk.core.records import IGNORE, Row, UInt8Array
 from uctk.data.readers.scan import Geometry
+from uctk.inference.prediction import Prediction
 from uctk.metrics.calibration import BOX_MARGIN, Reliability
 from uctk.metrics.overlap import Confusion, bounds, hd95
 
@@ -30,8 +31,11 @@ def compare_masks(rows: Sequence[Row], mask: UInt8Array, truth: UInt8Array, geom
         row.hd95_mm = hd95(predicted, true, steps) if steps else None
 
 
-def count_pixels(probabilities: Array, truth: UInt8Array) -> dict[str, Reliability]:
+def count_pixels(prediction: Prediction, truth: UInt8Array) -> dict[str, Reliability]:
     """Over a whole frame, and inside the box around its true foreground."""
+    if not prediction.assessor.has_confidence:
+        return {}
+    probabilities = prediction.probabilities
     counts = {"image": Reliability(), "box": Reliability()}
     counts["image"].update(probabilities, truth)
     foreground = truth if truth.max() < IGNORE else (truth > 0) & (truth < IGNORE)

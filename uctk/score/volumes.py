@@ -12,6 +12,7 @@ from uctk.core.parallel import Timer
 from uctk.core.records import Row, UInt8Array
 from uctk.core.uncertainty import UncertaintySums
 from uctk.data.datasets.item import Item
+from uctk.data.model_masks import volume_mark
 from uctk.data.readers.scan import Scan
 from uctk.inference.frames import PredictedFrame
 from uctk.inference.quality import Assessor
@@ -48,17 +49,19 @@ class Slice:
             prediction.sums,
             prediction.entropy_samples,
             prediction.assessor.ood_score(prediction.outputs),
-            {} if frame.truth is None else count_pixels(prediction.probabilities, frame.truth),
+            {} if frame.truth is None else count_pixels(prediction, frame.truth),
         )
 
 
 def _stacked(samples: Sequence[EntropySamples]) -> EntropySamples:
     positions = [np.insert(each.positions, 0, index, axis=0) for index, each in enumerate(samples)]
-    return EntropySamples(np.hstack(positions), np.hstack([each.entropies for each in samples]))
+    entropies = [each.entropies for each in samples if each.entropies is not None]
+    return EntropySamples(np.hstack(positions), np.hstack(entropies) if entropies else None)
 
 
 def _measure(assessor: Assessor, item: Item, scan: Scan, slices: list[Slice], mask: UInt8Array) -> Result:
-    grid = grid_of(item, scan)
+    grid = scan.grid
+    assert grid is not None
     result = Result(item.name, [])
     all_scores = assessor.scores(reduce(add, (s.sums for s in slices)), [s.ood_score for s in slices])
     for label, scores in enumerate(all_scores, start=1):
@@ -92,14 +95,17 @@ def score_volume(
         if isinstance(outcome, InputError):
             raise outcome
     slices = [outcome for outcome in outcomes if isinstance(outcome, Slice)]
-    grid = grid_of(item, scan)
+    grid = scan.grid
+    assert grid is not None
     with timer("measure"):
         mask = np.stack([s.mask for s in slices])
         result = _measure(assessor, item, scan, slices, mask)
     with timer("write"):
-        pictures = Pictures(job.output, len(job.classes))
+        pictures = Pictures(job)
         entropy_levels = np.stack([s.entropy_levels for s in slices])
-        pictures.add_written(str(result.rows[0].mask), partial(grid.write, mask))
+        pictures.add_written(
+            str(result.rows[0].mask), partial(grid.write, mask, description=volume_mark(mask))
+        )
         pictures.add_written(str(result.rows[0].entropy), partial(grid.write, entropy_levels))
         shown = max(range(len(slices)), key=lambda i: (slices[i].mask.any(), slices[i].sums.entropy))
         for row in result.rows:
@@ -108,16 +114,7 @@ def score_volume(
             pictures.add_preview(item.name, slices[shown].pixels, slices[shown].truth)
             pictures.add_mask(f"previews/{item.name}.mask.png", slices[shown].mask)
             pictures.add(f"previews/{item.name}.entropy.png", slices[shown].entropy_levels)
+        if job.outputs.dicom_seg and scan.format == "dicom":
+            pictures.add_segmentation(item, scan, None, mask)
     result.files = pictures.files
     return result
-
-
-def grid_of(item: Item, scan: Scan):  # TEMPORARY
-    from types import SimpleNamespace
-
-    from uctk.data.readers.nifti import Volume
-
-    volume = Volume(item.path)
-    return SimpleNamespace(
-        voxel_mm3=float(volume.steps.prod()), suffix="", as_stored=volume.as_stored, write=volume.write_like
-    )

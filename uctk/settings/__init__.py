@@ -11,6 +11,7 @@ from uctk.settings.inference import RuntimeSettings as RuntimeSettings
 from uctk.settings.inputs import InputSettings as InputSettings
 from uctk.settings.patients import GroupSettings as GroupSettings
 from uctk.settings.scoring import OutputSettings as OutputSettings
+from uctk.settings.scoring import PredictionSettings as PredictionSettings
 from uctk.settings.scoring import ReviewSettings as ReviewSettings
 from uctk.settings.training import AdaptSettings as AdaptSettings
 from uctk.settings.training import TrainSettings as TrainSettings

@@ -36,12 +36,30 @@ class ReviewSettings(Settings, frozen=True):
         return self.review_above is not None or self.review_share is not None
 
 
+class PredictionSettings(Settings, frozen=True):
+    heading = "With --predictions"
+
+    classes: Annotated[
+        tuple[str, ...], "Names of the foreground classes. Default: nnU-Net's own, or numbers."
+    ] = ()
+    stretch: Annotated[bool, "Maps of another size cover the whole image, and are resized to it."] = False
+    calibration: Annotated[str | None, "The file that `uctk calibrate --predictions` wrote."] = None
+
+
 class OutputSettings(Settings, frozen=True):
     heading = "What is written"
 
     report: Annotated[bool, "Write report.html and the previews that it shows."] = True
     dicom_seg: Annotated[bool, "Also write the masks of DICOM inputs as DICOM SEG."] = False
+    seg_keep_patient: Annotated[
+        bool, "Copy the patient and study into each DICOM SEG, so that a PACS files it with its source."
+    ] = False
     export_review: Annotated[LabelFormat | None, "Write the `review` images for a labelling tool too."] = None
     overwrite: Annotated[
         bool, "Replace results of other inputs, models or settings. Your own files and edits stay."
     ] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.seg_keep_patient and not self.dicom_seg:
+            raise UctkError("seg-keep-patient needs dicom-seg.")

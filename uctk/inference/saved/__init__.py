@@ -1,0 +1,1 @@
+"""Predictions that another program saved, in place of a model."""

@@ -73,14 +73,14 @@ def test_going_on_from_the_encoders_maps_equals_running_it_all(reduced, multicla
     assert np.abs(whole(image)["probabilities"] - staged(image)["probabilities"]).mean() < 1e-4
     layers = [
         op.get_rt_info()["originalLayersNames"].astype(str)
-        for op in staged.args[3].get_compiled_model().get_runtime_model().get_ops()
+        for op in staged.args[2].get_compiled_model().get_runtime_model().get_ops()
     ]
     encoder = {
         node.name for node in file.proto.graph.node if node.op_type == "Conv" and ".encoder." in node.input[1]
     }
     first = [
         op.get_rt_info()["originalLayersNames"].astype(str)
-        for op in staged.args[2].get_compiled_model().get_runtime_model().get_ops()
+        for op in staged.args[1].get_compiled_model().get_runtime_model().get_ops()
     ]
     assert encoder and sum("conv" in name.lower() for name in layers) <= sum(
         "conv" in name.lower() for name in first

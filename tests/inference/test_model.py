@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -76,3 +78,37 @@ def test_the_bundled_model_finds_a_clear_lesion():
     assert Confusion.of(found.mask == 1, mask == 1).dice > 0.85
     assert found.predicted_dice is not None
     assert BUNDLED.stat().st_size <= 12_000_000
+
+
+def test_asking_for_the_passes_that_a_model_has_changes_nothing():
+    image = small_phantom(2)[0]
+    usual = uctk.load(device="cpu").predict(image)
+    assert uctk.load(device="cpu", passes=usual.passes).predict(image).scores == usual.scores
+    assert usual.predicted_dice is not None
+
+
+def test_typed_passes_count_members_and_flips(model):
+    assert [uctk.load(model, device="cpu", passes=n).predict(IMAGE).passes for n in (4, 6)] == [4, 6]
+
+
+def test_torch_tensors_are_taken_as_they_come(loaded):
+    import torch
+
+    tensor = torch.tensor(IMAGE / 255, dtype=torch.float32, requires_grad=True)
+    assert loaded.predict(tensor).scores == loaded.predict(IMAGE).scores
+    assert loaded.predict(tensor.bfloat16()).scores == loaded.predict(tensor.bfloat16().float()).scores
+
+
+def test_a_live_source_gets_each_result_before_its_next_frame(loaded):
+    answered = threading.Semaphore(0)
+
+    def camera():
+        for _ in range(3):
+            yield IMAGE
+            assert answered.acquire(timeout=60)
+
+    count = 0
+    for _ in loaded.predict_many(camera()):
+        count += 1
+        answered.release()
+    assert count == 3

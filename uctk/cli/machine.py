@@ -16,14 +16,14 @@ from uctk.settings import BenchSettings, RuntimeSettings
 def engine(model: Path | None, passes: int | None, batch_size: int | None) -> None:
     """Build and check the TensorRT engine for this GPU, so that `score` finds it ready."""
     from uctk.core.model_file import ModelFile
-    from uctk.inference.backends.engine import cached_engine
+    from uctk.inference.backends.engine import engine_path
     from uctk.inference.model import Model
 
     loaded = Model(
         ModelFile.read(model), RuntimeSettings(passes, "tensorrt", "cuda", batch_size), concurrent=True
     )
     loaded.start()
-    say(f"The engine matches the CPU, and is cached as {cached_engine(loaded.config)}")
+    say(f"The engine matches the CPU, and is cached as {engine_path(loaded.config)}")
 
 
 @click.command()

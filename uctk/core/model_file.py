@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from uctk.core.errors import UctkError
 from uctk.core.files import PathLike, atomic
 from uctk.core.spec import Spec
+from uctk.core.split import find_split
 
 BUNDLED = Path(__file__).parents[1] / "models" / "breast-lesion.onnx"
 _SPEC_KEY = "uctk"
@@ -66,6 +67,11 @@ class ModelFile:
     def is_detector(self) -> bool:
         """Whether it is a labelling project's YOLO, which gives boxes and no masks."""
         return self.spec.members[0].arch == "yolo"
+
+    @property
+    def shared_tensors(self) -> tuple[str, ...]:
+        """Those from which all passes can go on. Version 1 did not record them."""
+        return self.spec.split.shared if self.spec.split else find_split(self.proto.graph)
 
     @cached_property
     def graph_hash(self) -> str:

@@ -71,6 +71,22 @@ class Member(Record, frozen=True):
     """Only in an ensemble whose members differ in it."""
 
 
+class DropoutLayer(Record, frozen=True):
+    """One site's columns of the graph's `dropout` input."""
+
+    width: int
+    rate: float
+
+
+class Split(Record, frozen=True):
+    """Where the graph divides, by the names of its tensors."""
+
+    shared: tuple[str, ...]
+    """Worked out once for an image. All passes can go on from these."""
+    deepest: tuple[str, ...]
+    """The last map of each member's encoder, for each flip."""
+
+
 class EarlyExit(Record, frozen=True):
     """How one pass without dropout compares with `passes` of them, on typical images."""
 
@@ -96,11 +112,14 @@ class Spec(Record, frozen=True, kw_only=True):
     dropout_sites: DropoutSites = "bottleneck"
     dropout_width: int = 0
     """Columns of the graph's `dropout` input: the channels of all sites of all members."""
+    dropout_layers: tuple[DropoutLayer, ...] = ()
+    """All those columns in order, where their rates differ."""
     passes: int = 1
     """Dropout draws for each member and flip."""
     flips: bool = False
     seed: int = 0
     precision: Precision = "fp32"
+    split: Split | None = None
     calibration: Calibration | None = None
     early_exit: EarlyExit | None = msgspec.field(default=None, name="shortcut")
     adaptive_calibration: Calibration | None = None

@@ -11,7 +11,7 @@ from uctk.core.intensity import normalise
 from uctk.core.records import Array, Box, UInt8Array
 from uctk.core.spec import Normalise, Padding, Preprocessing, Spec
 from uctk.core.uncertainty import argmax
-from uctk.data.readers.pixels import check_size
+from uctk.data.readers.limits import check_size
 from uctk.data.readers.scan import Geometry
 
 _FILTERS = {

@@ -1,11 +1,12 @@
-"""A model file on a backend."""
+"""A model file on a backend, shared by threads."""
 
 import dataclasses
 import logging
-import os
+import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,15 @@ from uctk.core.calibration import Calibration
 from uctk.core.errors import InputError, UctkError
 from uctk.core.files import PathLike
 from uctk.core.model_file import ModelFile
-from uctk.core.parallel import cores, ordered_map
-from uctk.core.records import Array, UInt8Array
-from uctk.core.spec import EarlyExit
-from uctk.data.datasets.item import Item
+from uctk.core.parallel import Timer, cores, live_map
+from uctk.core.records import Array, ModelOutputs, UInt8Array
+from uctk.core.spec import EarlyExit, Spec
 from uctk.data.preprocess import Preprocessor, ResizeTransform
-from uctk.data.readers.pixels import check_size, drop_alpha, to_uint8
 from uctk.data.readers.scan import Geometry
-from uctk.data.readers.scans import open_scan
 from uctk.inference import ood
-from uctk.inference.backends.batcher import Batcher
+from uctk.inference.arrays import as_frame
 from uctk.inference.backends.choose import choose
-from uctk.inference.backends.session import CORE_OUTPUTS, SessionConfig
+from uctk.inference.backends.session import CORE_OUTPUTS, Runtime, SessionConfig, Stream
 from uctk.inference.early_exit import can_exit_early, decide
 from uctk.inference.prediction import Prediction
 from uctk.inference.quality import Assessor, ReviewRule
@@ -35,6 +33,68 @@ from uctk.settings.base import Device
 from uctk.settings.inference import Backend
 
 log = logging.getLogger(__name__)
+
+
+class Batcher:
+    """Lets any number of threads share a runtime. Images that wait together run as one batch.
+
+    It has no threads of its own: a caller that finds a free stream runs whatever is waiting.
+    """
+
+    def __init__(self, runtime: Runtime, batch: int) -> None:
+        self._free = list(runtime.streams)
+        self._batch = batch
+        self._waiting: deque[tuple[Array, Future[ModelOutputs]]] = deque()
+        self._change = threading.Condition()
+        self.timer = Timer()
+
+    def _run(self, stream: Stream, taken: list[tuple[Array, Future[ModelOutputs]]]) -> None:
+        try:
+            with self.timer("inference"):
+                results = stream(np.stack([image for image, _ in taken]))
+            for index, (_, future) in enumerate(taken):
+                future.set_result(ModelOutputs(**{name: values[index] for name, values in results.items()}))
+        except BaseException as error:
+            for _, future in taken:
+                if not future.done():
+                    future.set_exception(error)
+        finally:
+            with self._change:
+                self._free.append(stream)
+                self._change.notify_all()
+
+    def __call__(self, image: Array) -> ModelOutputs:
+        future: Future[ModelOutputs] = Future()
+        self._waiting.append((image, future))
+        while True:
+            with self._change:
+                self._change.wait_for(lambda: future.done() or (self._free and self._waiting))
+                if future.done():
+                    return future.result()
+                stream = self._free.pop()
+                taken = [self._waiting.popleft() for _ in range(min(self._batch, len(self._waiting)))]
+            self._run(stream, taken)
+
+
+def _draws(spec: Spec, passes: int | None) -> int:
+    draws = spec.draws_for(passes)
+    if draws > 1 and not spec.dropout_width:
+        raise UctkError(f"This model has no dropout, so it has {spec.views} different pass(es) and no more.")
+    if passes not in (None, draws * spec.views):
+        message = "Running %d passes, not %d: this model's members and flips come in groups of %d."
+        log.warning(message, draws * spec.views, passes, spec.views)
+    return draws
+
+
+def _valid_calibration(fit: Calibration | None, file: ModelFile, draws: int) -> Calibration | None:
+    if fit and fit.graph_hash != file.graph_hash:
+        log.warning("The calibration is dropped: it was made for other weights or another precision.")
+        return None
+    if fit and fit.passes != draws:
+        message = "The calibration is dropped: it was made for %d passes, not %d."
+        log.warning(message, fit.passes * file.spec.views, draws * file.spec.views)
+        return None
+    return fit
 
 
 class Model:
@@ -55,42 +115,19 @@ class Model:
         if file.is_detector:
             raise UctkError("This model finds boxes, not masks. Only `uctk annotate propose` runs it.")
         self.file, self.spec, self.settings = file, file.spec, settings
-        self.draws = self.passes = self.spec.draws_for(settings.passes)
-        if settings.passes not in (None, self.draws * self.spec.views):
-            log.warning(
-                "Running %d passes, not %d: this model's members and flips come in groups of %d.",
-                self.draws * self.spec.views,
-                settings.passes,
-                self.spec.views,
-            )
-        if self.passes > 1 and not self.spec.dropout_width:
-            raise UctkError("This model has no dropout, so more passes would all be the same.")
+        self.draws = self.passes = _draws(self.spec, settings.passes)
         self.early_exit = early_exit
-        self.calibration = self._valid_calibration(
-            self.spec.adaptive_calibration if early_exit else self.spec.calibration
-        )
+        fit = self.spec.adaptive_calibration if early_exit else self.spec.calibration
+        self.calibration = _valid_calibration(fit, file, self.draws)
         rule = ReviewRule(review, self.calibration)
-        self.assessor = Assessor(self.spec.classes, self.spec.views, self.passes, self.calibration, rule)
+        self.assessor = Assessor(self.spec.classes, self.spec.views, self.draws, self.calibration, rule)
         reference = self.calibration and self.calibration.ood
         outputs = outputs or CORE_OUTPUTS + ((ood.GRAPH_OUTPUT[reference.method],) if reference else ())
         limits = [rule.entropy_limit(name) for name in self.spec.classes]
         can_exit = partial(can_exit_early, early_exit, limits) if early_exit else None
-        self.config = SessionConfig(file, self.passes, 1, outputs, concurrent, threads, can_exit=can_exit)
+        self.config = SessionConfig(file, self.draws, 1, outputs, concurrent, threads, can_exit=can_exit)
         self._preprocess = Preprocessor(self.spec)
         self._batcher: Batcher | None = None
-
-    def _valid_calibration(self, fit: Calibration | None) -> Calibration | None:
-        if fit and fit.graph_hash != self.file.graph_hash:
-            log.warning("The calibration is dropped: it was made for other weights or another precision.")
-        elif fit and fit.passes != self.passes:
-            log.warning(
-                "The calibration is dropped: it was made for %d passes, not %d.",
-                fit.passes * self.spec.views,
-                self.draws * self.spec.views,
-            )
-        else:
-            return fit
-        return None
 
     def without_dropout(self) -> "Model":
         """The same model with one draw that drops nothing, which is the first pass of an early exit."""
@@ -108,7 +145,7 @@ class Model:
 
     @property
     def workers(self) -> int:
-        """Threads that keep both the lanes full and the cores busy."""
+        """Threads that keep both the streams full and the cores busy."""
         self.start()
         return (self.config.threads or cores()) + len(self.runtime.streams) * self.config.batch
 
@@ -119,8 +156,8 @@ class Model:
         """A frame as the graph takes it, and the way back to the frame. These are what `infer` takes."""
         return self._preprocess(pixels, geometry)
 
-    def infer(self, model_input: UInt8Array, transform: ResizeTransform) -> Prediction:
-        """Run on an image that is already on the model's grid."""
+    def infer(self, model_input: Array, transform: ResizeTransform) -> Prediction:
+        """Run on what `prepare` gave."""
         model_outputs = self.start()(model_input)
         if not all(
             np.isfinite(values).all() for values in vars(model_outputs).values() if values is not None
@@ -129,36 +166,15 @@ class Model:
         return Prediction(model_outputs, transform, self.assessor)
 
     def predict(self, image: Any, spacing: tuple[float, float] | None = None) -> Prediction:
-        """Segment a file, a Pillow image, or an (H, W) or (H, W, C) array. Colour is RGB.
+        """Segment a file, a Pillow image, or an (H, W) or (H, W, C) array or tensor. Colour is RGB.
 
         `spacing` is the millimetres between rows and between columns of an array.
         """
-        if isinstance(image, str | os.PathLike):
-            scan = open_scan(Item(Path(image).parent, Path(image).name))
-            if scan.kind != "image":
-                raise InputError(f"{image} is a {scan.kind}. Use score_folder, or pass its frames.")
-            pixels, geometry = next(scan.frames(1)).load(), scan.geometry
-        else:
-            pixels = _as_pixels(image, self.spec.channels)
-            geometry = Geometry(pixels.shape[:2], spacing=spacing)
-        return self.infer(*self.prepare(pixels, geometry))
+        return self.infer(*self.prepare(*as_frame(image, spacing, self.spec.channels)))
 
     def predict_many(self, images: Iterable[Any]) -> Iterator[Prediction]:
-        """`predict` on several threads, lazily and in order."""
-        return ordered_map(self.predict, images, self.workers)
-
-
-def _as_pixels(image: Any, channels: int) -> UInt8Array:
-    if getattr(image, "mode", None) in ("P", "PA", "CMYK", "YCbCr"):
-        image = image.convert("RGBA")
-    pixels = np.asarray(image)
-    if pixels.ndim not in (2, 3) or pixels.shape[2:] > (max(channels, 4),) or pixels.dtype.kind not in "buif":
-        raise InputError(
-            f"expected numbers of shape (H, W) or (H, W, C), and got {pixels.dtype} {pixels.shape}"
-        )
-    check_size(*pixels.shape[:2])
-    pixels = to_uint8(pixels)
-    return drop_alpha(pixels) if channels in (1, 3) and pixels.shape[2:] in ((2,), (4,)) else pixels
+        """`predict` on several threads, lazily and in order. Each result comes as soon as it is ready."""
+        return live_map(self.predict, images, self.workers)
 
 
 def load(

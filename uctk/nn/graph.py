@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 
 import torch
+from onnx import numpy_helper
 from torch import Tensor, nn
 
+from uctk.core.model_file import ModelFile
 from uctk.core.spec import Spec
 from uctk.core.uncertainty import entropy
 from uctk.nn.batchnorm import fold_batchnorm
@@ -95,3 +97,8 @@ def restore(spec: Spec, weights: dict[str, Tensor]) -> PooledGraph:
     # Layers that never run, such as PSPNet's deepest stages, are not in the file.
     graph.load_state_dict(weights, strict=False)
     return graph.eval()
+
+
+def restore_graph(model: ModelFile) -> PooledGraph:
+    stored = model.proto.graph.initializer
+    return restore(model.spec, {t.name: torch.from_numpy(numpy_helper.to_array(t).copy()) for t in stored})

@@ -7,9 +7,9 @@ import uctk
 from uctk.core.model_file import ModelFile
 from uctk.core.parallel import ordered_map
 from uctk.data.simulate import probe_images
-from uctk.inference.backends.batcher import Batcher
 from uctk.inference.backends.choose import BACKENDS, installed, open_backend
 from uctk.inference.backends.session import OUTPUTS, Runtime, SessionConfig
+from uctk.inference.model import Batcher
 
 ALL = [
     *((backend, "cpu") for backend in BACKENDS["cpu"]),

@@ -46,7 +46,7 @@ def full_size(tmp_path_factory):
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 @pytest.mark.parametrize("which", ["full_size", "multiclass", "ensemble", "calibrated"])
 def test_engines_build_for_a_t4(request, which, precision):
-    from uctk.inference.backends.torch import restore_graph
+    from uctk.nn.graph import restore_graph
 
     file = ModelFile.read(request.getfixturevalue(which))
     outputs = Model(file).config.outputs

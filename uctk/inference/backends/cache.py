@@ -1,38 +1,46 @@
-"""Where compiled models are kept between runs."""
+"""Where compiled models are kept between runs. Each file ends in a checksum of the rest."""
 
+import contextlib
 import hashlib
 import os
-from pathlib import Path
+import zlib
 
-import platformdirs
-
-from uctk.core.files import atomic
+from uctk.core.files import atomic, cache_folder
 
 _MOST_BYTES = 1 << 30
-
-
-def folder() -> Path:
-    """Engines are native code, so only this user may write here."""
-    path = Path(os.environ.get("UCTK_CACHE") or platformdirs.user_cache_dir("uctk"))
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return path
+_CHECKSUM_BYTES = 4
 
 
 def key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def read(name: str) -> bytes:
-    os.utime(folder() / name)
-    return (folder() / name).read_bytes()
+def _checksum(data: bytes | memoryview) -> bytes:
+    """It guards against damage. Against tampering, the folder is the user's alone."""
+    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES)
+
+
+def read(name: str) -> bytes | None:
+    """None where the file is absent or damaged."""
+    with contextlib.suppress(OSError):
+        path = cache_folder() / name
+        with path.open("rb") as file:
+            data = file.read(max(os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES, 0))
+            intact = file.read() == _checksum(data)
+        if intact:
+            os.utime(path)
+            return data
+    return None
 
 
 def write(name: str, data: bytes | memoryview) -> None:
-    """Then files of its kind go, the longest unused first, until they fit the limit."""
-    path, total = folder() / name, 0
-    with atomic(path, durable=True) as partial:
-        partial.write_bytes(data)
-    kept = [(file.stat(), file) for file in path.parent.glob("[0-9a-f]" * 32 + path.suffix)]
-    for status, file in sorted(kept, key=lambda entry: -entry[0].st_mtime_ns):
-        if (total := total + status.st_size) > _MOST_BYTES:
-            file.unlink(missing_ok=True)
+    """Then other files of its kind go, the longest unused first, until all fit the limit."""
+    path = cache_folder() / name
+    with atomic(path, durable=True) as partial, partial.open("wb") as file:
+        file.writelines([data, _checksum(data)])
+    kept = [(other.stat(), other) for other in path.parent.glob("[0-9a-f]" * 32 + path.suffix)]
+    total = 0
+    for status, other in sorted(kept, key=lambda entry: -entry[0].st_mtime_ns):
+        total += status.st_size
+        if total > _MOST_BYTES and other != path:
+            other.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ import logging
 import numpy as np
 
 from uctk.core.errors import UctkError, require
-from uctk.data.simulate import probe_images
+from uctk.data.simulate import probe_inputs
 from uctk.inference.backends.gpu import find_gpu
 from uctk.inference.backends.session import GPU_BATCH, Runtime, SessionConfig
 from uctk.metrics.overlap import mask_agreement
@@ -40,7 +40,7 @@ def open_backend(config: SessionConfig, backend: str, device: str) -> Runtime:
         from uctk.inference.backends import tensorrt
 
         return tensorrt.open_runtime(config)
-    require("segmentation_models_pytorch", "train", "The torch backend")
+    require("torch", "train", "The torch backend")
     from uctk.inference.backends import torch
 
     return torch.open_runtime(config, device)
@@ -50,16 +50,18 @@ def check_against_cpu(runtime: Runtime, config: SessionConfig) -> None:
     spec = config.model.spec
     single = dataclasses.replace(config, batch=1, concurrent=False)
     cpu = open_backend(single, next(filter(installed, BACKENDS["cpu"])), "cpu").streams[0]
-    images = probe_images(_PROBES, spec.channels, spec.size)
+    images = probe_inputs(_PROBES, spec)
     expected = np.concatenate([cpu(image[None])["probabilities"] for image in images])
     for stream in runtime.streams:
         results = [stream(images[start : start + config.batch]) for start in range(0, _PROBES, config.batch)]
-        found = np.concatenate([result["probabilities"] for result in results])
-        error, (most, most_mean) = np.abs(found - expected), _TOLERANCE[spec.precision]
+        probabilities = np.concatenate([result["probabilities"] for result in results])
+        error = np.abs(probabilities - expected)
+        most, most_mean = _TOLERANCE[spec.precision]
         finite = all(np.isfinite(values).all() for result in results for values in result.values())
         if not (finite and error.max() <= most and error.mean() <= most_mean):
             dice = min(
-                (d for pair in zip(found, expected, strict=True) for d in mask_agreement(*pair)), default=1
+                (d for pair in zip(probabilities, expected, strict=True) for d in mask_agreement(*pair)),
+                default=1,
             )
             raise UctkError(
                 f"{runtime.backend} on the GPU does not match the CPU in {spec.precision}: "
@@ -104,7 +106,7 @@ def candidates(settings: RuntimeSettings) -> list[tuple[str, str]]:
 
 
 def choose(config: SessionConfig, settings: RuntimeSettings) -> tuple[Runtime, SessionConfig]:
-    """The runtime, and the plan with its batch size. Only `auto` ever falls back, and it says so."""
+    """The runtime, and its config with the batch size. Only `auto` ever falls back, and it says so."""
     options = candidates(settings)
     for backend, device in options[:-1]:
         try:

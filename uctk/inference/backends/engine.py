@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from uctk.core.errors import UctkError, require
-from uctk.core.files import write_bytes
+from uctk.core.files import cache_folder
 from uctk.inference.backends import cache
 from uctk.inference.backends.cuda import Cuda
 from uctk.inference.backends.session import SessionConfig
@@ -49,7 +49,7 @@ def failure(trt: Any, action: str) -> UctkError:
 def build_engine(
     trt: Any, config: SessionConfig, timings: bytes = b"", target: Callable[[Any], None] | None = None
 ) -> tuple[bytes, bytes]:
-    """An engine for 1 to `plan.batch` images, and the updated timing cache.
+    """An engine for 1 to `config.batch` images, and the updated timing cache.
 
     The network is strongly typed, so the file decides the precision. `target` may alter the
     builder's configuration, to build for another GPU.
@@ -81,18 +81,23 @@ def build_engine(
     return bytes(engine), b"" if updated is None else bytes(updated)
 
 
-def cached_engine(config: SessionConfig, rebuild: bool = False) -> Path:
+def _machine() -> tuple[str, ...]:
+    return Cuda().device_name(), load_tensorrt().__version__, platform.system(), platform.machine()
+
+
+def engine_path(config: SessionConfig) -> Path:
+    name = cache.key(_machine(), config.model.graph_hash, config.shapes, config.outputs)
+    return cache_folder() / f"{name}.engine"
+
+
+def cached_engine(config: SessionConfig, rebuild: bool = False) -> bytes:
     """The engine for this model, GPU and TensorRT, built now if the cache lacks it."""
-    trt, gpu = load_tensorrt(), Cuda().device_name()
-    machine = gpu, trt.__version__, platform.system(), platform.machine()
-    path = (
-        cache.folder()
-        / f"{cache.key(machine, config.model.graph_hash, config.shapes, config.outputs)}.engine"
-    )
-    if rebuild or not path.exists():
-        log.info("Building a TensorRT engine for %s. This happens once and can take minutes.", gpu)
-        timings = cache.folder() / f"{cache.key(machine)}.timings"
-        engine, updated = build_engine(trt, config, timings.read_bytes() if timings.exists() else b"")
-        write_bytes(path, engine)
-        write_bytes(timings, updated)
-    return path
+    name = engine_path(config).name
+    if not rebuild and (engine := cache.read(name)):
+        return engine
+    log.info("Building a TensorRT engine for %s. This happens once and can take minutes.", _machine()[0])
+    timings_name = f"{cache.key(_machine())}.timings"
+    engine, timings = build_engine(load_tensorrt(), config, cache.read(timings_name) or b"")
+    cache.write(name, engine)
+    cache.write(timings_name, timings)
+    return engine

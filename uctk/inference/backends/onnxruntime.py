@@ -45,7 +45,7 @@ def open_session(graph: bytes, config: SessionConfig, device: str) -> Any:
     options.intra_op_num_threads = config.threads or 0
     options.add_session_config_entry("session.intra_op.allow_spinning", "0" if config.concurrent else "1")
     options.add_free_dimension_override_by_name("images", config.batch)
-    options.add_free_dimension_override_by_name("passes", config.passes)
+    options.add_free_dimension_override_by_name("passes", config.draws)
     providers: list[Any] = ["CPUExecutionProvider"]
     if device == "cuda":
         if _CUDA not in ort.get_available_providers():

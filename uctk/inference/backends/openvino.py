@@ -14,7 +14,7 @@ from openvino import opset13 as ops
 
 from uctk import __version__
 from uctk.core.parallel import cores
-from uctk.core.records import Array, UInt8Array
+from uctk.core.records import Array
 from uctk.inference.backends import cache
 from uctk.inference.backends.session import CORE_OUTPUTS, MOVES, Runtime, SessionConfig, Stream
 
@@ -80,32 +80,6 @@ def _unsign(graph: onnx.GraphProto) -> None:
                 idle.CopyFrom(onnx.helper.make_node("Identity", idle.input[:1], idle.output))
 
 
-def _encoded_maps(graph: onnx.GraphProto) -> list[str]:
-    """The encoder's tensors from which everything that differs between passes can be worked out."""
-    producers, shared, varying, found = (
-        {name: node for node in graph.node for name in node.output},
-        {"image"},
-        {"dropout"},
-        [],
-    )
-    for node in graph.node:
-        if node.op_type != "Shape" and varying.intersection(node.input):
-            varying.update(node.output)
-            found += [name for name in node.input if name in shared]
-        elif node.op_type != "Shape" and shared.intersection(node.input):
-            shared.update(node.output)
-
-    def source(name: str) -> str:
-        """The decoder's work on a skip is done again: the map before it is the smaller one to hand over."""
-        node = producers[name]
-        after = node.op_type in ("Reshape", "SpaceToDepth") or (
-            node.op_type == "Conv" and ".decoder." in node.input[1]
-        )
-        return source(node.input[0]) if after else name
-
-    return sorted(set(map(source, found)))
-
-
 def _start_from(model: Any, names: Sequence[str]) -> None:
     """Make inner tensors inputs. What led to them is then dead."""
     outputs = {
@@ -156,48 +130,53 @@ def _cached_graph(
     machine = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
     graph = config.model.graph_hash, config.shapes, config.outputs, gives, takes
     name = f"{cache.key(__version__, ov.__version__, machine, cores(), given, graph)}.openvino"
-    with contextlib.suppress(OSError, RuntimeError):  # It is absent or damaged.
-        return core.import_model(cache.read(name), "CPU", given)
+    if stored := cache.read(name):
+        with contextlib.suppress(RuntimeError):
+            return core.import_model(stored, "CPU", given)
     compiled = compile_graph(config, stream_count, gives, takes)
     with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
         cache.write(name, compiled.export_model().getbuffer())
     return compiled
 
 
-def _run(config: SessionConfig, request: Any, images: UInt8Array) -> dict[str, Array]:
-    results = request.infer(config.feed(images)).values()
+def _request(compiled: Any, config: SessionConfig) -> Any:
+    """The dropout masks never change, so they are set once."""
+    request = compiled.create_infer_request()
+    if config.dropout is not None:
+        request.set_tensor("dropout", ov.Tensor(config.dropout))
+    return request
+
+
+def _run(config: SessionConfig, request: Any, images: Array) -> dict[str, Array]:
+    batch = images if len(images) == config.batch else config.feed(images)["image"]
+    results = request.infer({"image": batch}).values()
     return {name: values[: len(images)] for name, values in zip(config.outputs, results, strict=True)}
 
 
-def _run_adaptively(
-    config: SessionConfig, first_pass: SessionConfig, first: Any, rest: Any, images: UInt8Array
-) -> dict[str, Array]:
-    """`rest` reads the encoder's maps where `first` left them."""
+def _run_adaptively(config: SessionConfig, first: Any, rest: Any, images: Array) -> dict[str, Array]:
+    """`rest` reads the shared tensors where `first` left them."""
     assert config.can_exit is not None
-    first.infer(first_pass.feed(images), share_outputs=True)
+    first.infer({"image": images}, share_outputs=True)
     results = {name: first.get_tensor(name).data[: len(images)].copy() for name in config.outputs}
     if config.can_exit(results["probabilities"][0]):
         # Members and flips alone do not stand for the spread of all passes.
         return results | {"overlap": results["overlap"][..., :1, :1]}
-    maps = first.output_tensors[len(config.outputs) :]
-    found = rest.infer([*config.feed(images).values(), *maps]).values()
-    return results | dict(zip(CORE_OUTPUTS, found, strict=True))
+    # Its inputs are the image, the masks, and then the shared tensors.
+    shared = dict(enumerate(first.output_tensors[len(config.outputs) :], start=2))
+    pooled = rest.infer({0: images, **shared}).values()
+    return results | dict(zip(CORE_OUTPUTS, pooled, strict=True))
 
 
 def _streams(config: SessionConfig, stream_count: int) -> list[Stream]:
     if config.can_exit is None:
         compiled = _cached_graph(config, stream_count)
-        return [partial(_run, config, compiled.create_infer_request()) for _ in range(stream_count)]
-    first_pass, maps = (
-        dataclasses.replace(config, passes=1, plain=True),
-        _encoded_maps(config.model.proto.graph),
-    )
+        return [partial(_run, config, _request(compiled, config)) for _ in range(stream_count)]
+    first_pass = dataclasses.replace(config, draws=1, plain=True)
+    maps = config.model.shared_tensors
     first = _cached_graph(first_pass, stream_count, gives=maps)
     rest = _cached_graph(dataclasses.replace(config, outputs=CORE_OUTPUTS), stream_count, takes=maps)
     return [
-        partial(
-            _run_adaptively, config, first_pass, first.create_infer_request(), rest.create_infer_request()
-        )
+        partial(_run_adaptively, config, _request(first, first_pass), _request(rest, config))
         for _ in range(stream_count)
     ]
 

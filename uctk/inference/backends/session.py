@@ -5,12 +5,13 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx
 
 from uctk.core.model_file import ModelFile
-from uctk.core.records import Array, ModelOutputs, UInt8Array
+from uctk.core.records import Array, ModelOutputs
 from uctk.core.uncertainty import dropout_masks
 
 OPSET = 18  # From 19 on, ONNX Runtime has moved some operators from CUDA to the CPU.
@@ -21,7 +22,7 @@ MOVES = ("DepthToSpace", "Slice")
 """Operators that only move values, so that it does not matter on which side they are quantised."""
 GPU_BATCH, GPU_STREAMS = 8, 2
 
-Stream = Callable[[UInt8Array], dict[str, Array]]
+Stream = Callable[[Array], dict[str, Array]]
 """Runs 1 to `batch` images, (n, C, h, w). Its results are the caller's to keep. One thread at a time."""
 
 
@@ -30,7 +31,8 @@ class SessionConfig:
     """A model with its shapes fixed."""
 
     model: ModelFile
-    passes: int
+    draws: int
+    """Dropout draws. Each gives one pass for each member and flip."""
     batch: int = 1
     outputs: tuple[str, ...] = CORE_OUTPUTS
     concurrent: bool = False
@@ -45,20 +47,21 @@ class SessionConfig:
     @cached_property
     def dropout(self) -> Array | None:
         spec = self.model.spec
-        return (
-            dropout_masks(0 if self.plain else spec.dropout, spec.dropout_width, self.passes, spec.seed)
-            if spec.dropout_width
-            else None
-        )
+        if not spec.dropout_width:
+            return None
+        rate: Any = spec.dropout
+        if layers := spec.dropout_layers:
+            rate = np.repeat([layer.rate for layer in layers], [layer.width for layer in layers])
+        return dropout_masks(0 if self.plain else rate, spec.dropout_width, self.draws, spec.seed)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        image: dict[str, tuple[int, ...]] = {
-            "image": (self.batch, self.model.spec.channels, *self.model.spec.size)
-        }
-        return image if self.dropout is None else image | {"dropout": self.dropout.shape}
+        shapes: dict[str, tuple[int, ...]] = {"image": (self.batch, *self.model.spec.input_shape)}
+        if self.dropout is not None:
+            shapes["dropout"] = self.dropout.shape
+        return shapes
 
-    def feed(self, images: UInt8Array) -> dict[str, Array]:
+    def feed(self, images: Array) -> dict[str, Array]:
         """The graph's inputs. A short batch is filled up with its last image."""
         if len(images) < self.batch:
             images = images[[min(index, len(images) - 1) for index in range(self.batch)]]
@@ -66,7 +69,7 @@ class SessionConfig:
 
     def blank(self) -> dict[str, Array]:
         """Inputs with black images, to make buffers from."""
-        return self.feed(np.zeros(self.shapes["image"], np.uint8))
+        return self.feed(np.zeros(self.shapes["image"], self.model.spec.input_type))
 
     def graph(self) -> bytes:
         return bytes(self.pruned().SerializeToString())
@@ -88,7 +91,7 @@ class SessionConfig:
 
 @dataclass
 class Runtime:
-    """A backend that is ready. Its lanes can run at the same time."""
+    """A backend that is ready. Its streams can run at the same time."""
 
     backend: str
     device: str

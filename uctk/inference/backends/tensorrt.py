@@ -1,4 +1,4 @@
-"""Runs a TensorRT engine. Each lane has its own stream, so one's copies overlap another's compute."""
+"""Runs a TensorRT engine. Each stream has its own CUDA stream, so one's copies overlap another's compute."""
 
 import logging
 import weakref
@@ -72,11 +72,11 @@ class EngineStream:
 
 def open_runtime(config: SessionConfig) -> Runtime:
     trt = load_tensorrt()
-    path = cached_engine(config)
+    serialised = cached_engine(config)
     runtime = trt.Runtime(logger(trt))
-    engine = runtime.deserialize_cuda_engine(path.read_bytes())
-    if engine is None:  # The cached file is damaged.
-        engine = runtime.deserialize_cuda_engine(cached_engine(config, rebuild=True).read_bytes())
+    engine = runtime.deserialize_cuda_engine(serialised)
+    if engine is None:  # This TensorRT does not take what the cache holds.
+        engine = runtime.deserialize_cuda_engine(cached_engine(config, rebuild=True))
     if engine is None:
         raise failure(trt, "load the engine")
     streams = GPU_STREAMS if config.concurrent else 1

@@ -50,7 +50,7 @@ def _variants(model: ModelFile, settings: BenchSettings) -> dict[str, ModelFile]
         return variants
     from uctk.export.exporter import convert, sample_images
     from uctk.export.trace import trace
-    from uctk.inference.backends.torch import restore_graph
+    from uctk.nn.graph import restore_graph
 
     graph, spec = (
         restore_graph(model),
@@ -86,7 +86,7 @@ def _entry(name: str, make: Callable[[], Any], config: SessionConfig, images: UI
     after = find_gpu()
     memory = after.used_mb - before.used_mb if before and after else None
     return Entry(
-        name, lambda count: method(batches[count % len(batches)]), config.batch, config.passes, memory
+        name, lambda count: method(batches[count % len(batches)]), config.batch, config.draws, memory
     )
 
 
@@ -120,7 +120,7 @@ def _methods(
     for backend in filter(installed, BACKENDS[device]):
         for precision, model in variants.items():
             if precision != "int8" or backend in ("openvino", "tensorrt"):
-                own = SessionConfig(model, config.passes, config.batch)
+                own = SessionConfig(model, config.draws, config.batch)
                 yield (
                     f"uctk {backend} {precision}",
                     partial(_stream, own, backend, device, first and device == "cuda"),
@@ -153,7 +153,7 @@ def _folder_entries(
                 LOOP_SCRIPT,
                 lambda _: loop_script(method, config.model.spec, files, scratch / str(next(counter))),
                 len(files),
-                config.passes,
+                config.draws,
             )
         )
 
@@ -162,20 +162,20 @@ def _folder_entries(
             folder,
             scratch / str(next(counter)),
             path,
-            runtime=RuntimeSettings(config.passes, device=device, adaptive=adaptive),
+            runtime=RuntimeSettings(config.draws, device=device, adaptive=adaptive),
         )
 
     for precision, model in variants.items():
         if device == "cpu" or precision == "fp16" or len(variants) == 1:
             model.write(scratch / f"{precision}.onnx")
-            for adaptive in (False, True) if device == "cpu" and config.passes > 1 else (False,):
+            for adaptive in (False, True) if device == "cpu" and config.draws > 1 else (False,):
                 name = f"uctk score {precision}" + " --adaptive" * adaptive
                 entries.append(
                     Entry(
                         name,
                         partial(score, scratch / f"{precision}.onnx", adaptive),
                         len(items),
-                        config.passes,
+                        config.draws,
                     )
                 )
     return entries
@@ -225,7 +225,7 @@ def benchmark(
         _release_gpu_memory(network, device)
         for name, make in _methods(variants, config, network, device):
             if device == "cuda" and time.monotonic() - started > settings.time_limit:
-                skipped.append(f"{name}, batch {batch}, {config.passes} passes")
+                skipped.append(f"{name}, batch {batch}, {config.draws} passes")
             elif entry := _entry(name, make, config, images):
                 entries.append(entry)
             _release_gpu_memory(network, device)

@@ -1,4 +1,7 @@
-"""Masks as DICOM SEG, through highdicom. A SEG refers to its source by UID, and by default names no patient."""
+"""Masks as DICOM SEG, through highdicom.
+
+A SEG refers to its source by UID. It names no patient unasked.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -80,7 +83,8 @@ def _stand_in(source: _Source, number: int, shape: tuple[int, int], thickness: f
     if missing := [keyword for keyword in _REFERENCES if not real.get(keyword)]:
         raise InputError(f"no DICOM SEG can refer to it: it has no {missing[0]}. Leave out --dicom-seg")
     header = Dataset()
-    header.update(dict.fromkeys(_PATIENT_AND_STUDY))
+    for keyword in _PATIENT_AND_STUDY:
+        setattr(header, keyword, None)
     header.SOPClassUID = uid.UltrasoundImageStorage
     header.SOPInstanceUID = f"2.25.{number}"
     header.StudyInstanceUID = real.StudyInstanceUID

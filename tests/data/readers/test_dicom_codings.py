@@ -96,6 +96,23 @@ def test_right_tags_stand_in_a_colourful_picture(tmp_path, seed):
         assert (frames_of(path)[1][0] == picture).all()
 
 
+@pytest.mark.parametrize(
+    "name", ["US1_UNCR.dcm", "color-px.dcm", "examples_rgb_color.dcm", "examples_palette.dcm"]
+)
+def test_real_doppler_is_read_whatever_its_tags(shared, tmp_path, name):
+    picture = frames_of(shared / "data/formats/dicom" / name)[1][0]
+    for samples in (picture, ybr(picture)):
+        for stored in (samples, samples.transpose(2, 0, 1)):
+            for colour, planar in [("RGB", 0), ("YBR_FULL", 1)]:
+                tags = {"PixelData": stored.tobytes(), "PlanarConfiguration": planar}
+                assert (
+                    difference(
+                        frames_of(write_dicom(tmp_path / "a.dcm", picture, colour, **tags))[1][0], picture
+                    )
+                    < 0.6
+                )
+
+
 def test_subsampled_colour_is_filled_in(tmp_path):
     samples = ybr(TINTED)
     stored = np.dstack([samples[:, ::2, 0], samples[:, 1::2, 0], samples[:, ::2, 1:]])
@@ -173,6 +190,22 @@ def test_the_preamble_and_file_meta_may_be_missing(tmp_path, syntax, kept):
     assert scan.geometry.spacing == pytest.approx((0.5, 0.2))
 
 
+@pytest.mark.parametrize(
+    "encode",
+    [
+        imagecodecs.jpegls_encode,
+        imagecodecs.jpeg2k_encode,
+        lambda frame: imagecodecs.jpeg8_encode(frame, 100),
+        lambda frame: imagecodecs.jpeg8_encode(frame, lossless=True),
+    ],
+)
+def test_compressed_frames_need_no_file_meta(tmp_path, encode):
+    path = write_coded(tmp_path / "IM1", map(encode, CINE), uid.JPEG2000, NumberOfFrames=6)
+    whole = path.read_bytes()
+    path.write_bytes(whole[144 + int.from_bytes(whole[140:144], "little") :])
+    assert difference(frames_of(path)[1], CINE) < 0.2
+
+
 @needs("ffmpeg")
 @pytest.mark.parametrize(
     ("syntax", "name", "options"),
@@ -196,14 +229,15 @@ def test_video_in_dicom_is_a_clip(tmp_path, syntax, name, options):
         "SECRET-ID",
     )
     assert max(difference(*pair) for pair in zip(frames, CINE, strict=True)) < 4
+    path.write_bytes(path.read_bytes()[:-500])
+    with pytest.raises(InputError, match=r"truncated|damaged"):
+        frames_of(path)
 
 
 def test_an_unknown_coding_names_the_remedy(tmp_path):
     path = write_coded(tmp_path / "a.dcm", [b"frame!"], uid.JPEGLSLossless)
-    path.write_bytes(
-        path.read_bytes().replace(b"1.2.840.10008.1.2.4.80", b"1.2.840.10008.1.2.4.57"[:-2] + b"99")
-    )
-    with pytest.raises(InputError, match="cannot decode. Export it again"):
+    path.write_bytes(path.read_bytes().replace(b"1.2.840.10008.1.2.4.80", b"1.2.840.10008.1.2.4.99"))
+    with pytest.raises(InputError, match="Export it again"):
         frames_of(path)
 
 

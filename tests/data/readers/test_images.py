@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import frames_of, save, small_phantom, write_video
+from tests.support import frames_of, save, small_phantom, write_dicom, write_video
 from uctk import InputError
 from uctk.data.preprocess import ResizeTransform
+from uctk.data.readers.image import is_lossy, open_image
 
 IMAGE = small_phantom(1)[0]
 TWELVE_BITS = np.rint(IMAGE * (4095 / 255)).astype(np.uint16)
@@ -44,6 +45,15 @@ WRITERS = {
     "still.gif": reversed_palette,
     "turned.png": turned,
     "turned.tif": turned,
+    "lossless.webp": lambda path: save(path, IMAGE, lossless=True),
+    "grey.pgm": lambda path: save(path, IMAGE),
+    "grey.jp2": lambda path: save(path, IMAGE),
+    "twelve-rgba.png": lambda path: cv2.imwrite(
+        str(path), np.dstack([TWELVE_BITS] * 3 + [OPAQUE * np.uint16(257)])
+    ),
+    "no extension": lambda path: save(path, IMAGE, format="PNG"),
+    "really-dicom.png": lambda path: write_dicom(path, IMAGE),
+    "really-png.dcm": lambda path: save(path, IMAGE, format="PNG"),
     "really-png.jpg": lambda path: save(path, IMAGE, format="PNG"),
 }
 
@@ -93,6 +103,35 @@ def test_clips_heed_the_stride(tmp_path, name):
         )
     scan, read = frames_of(tmp_path / name, stride=3)
     assert scan.kind == "clip" and [frame.mean() for frame in read] == pytest.approx([0, 90, 180], abs=3)
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize(
+    ("name", "options", "lossy"),
+    [
+        ("a.png", {}, False),
+        ("a.jfif", {}, True),
+        ("a.jpg", {"progressive": True, "subsampling": 1}, True),
+        ("a.webp", {}, True),
+        ("a.webp", {"lossless": True}, False),
+    ],
+)
+def test_the_fast_decoders_give_the_pixels_of_pillow(tmp_path, name, options, lossy, mode):
+    colour = Image.fromarray(np.dstack([IMAGE, IMAGE // 2, 255 - IMAGE])[:95, :109])
+    path = save(tmp_path / name, colour.convert(mode), **options)
+    scan, (pixels,) = frames_of(path)
+    with open_image(path) as picture:
+        assert is_lossy(picture) == lossy and np.array_equal(pixels, picture)
+    assert np.array_equal(next(scan.frames(1)).load(), pixels)
+
+
+def test_a_tiny_gif_of_many_huge_frames_is_refused(tmp_path):
+    dots = [Image.new("L", (1, 1), value) for value in range(200)]
+    data = bytearray(save(tmp_path / "a.gif", dots[0], save_all=True, append_images=dots[1:]).read_bytes())
+    data[6:10] = struct.pack("<HH", 9999, 9999)
+    (tmp_path / "a.gif").write_bytes(data)
+    with pytest.raises(InputError, match="pixels for a byte"):
+        frames_of(tmp_path / "a.gif")
 
 
 def test_a_video_that_ends_early_says_so(tmp_path):

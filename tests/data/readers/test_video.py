@@ -18,7 +18,7 @@ SOUND = ("-f", "lavfi", "-i", "sine=duration=3")
     [
         ("a.wmv", "-q:v 2"),
         ("a.mkv", "-c:v ffv1"),
-        ("a.webm", "-c:v libvpx -qmin 0 -qmax 4 -pix_fmt yuv420p"),
+        ("a.webm", "-c:v libvpx -crf 4 -b:v 5M -pix_fmt yuv420p"),
         ("a.mpg", "-q:v 2"),
         ("a.ts", "-q:v 2"),
         ("a.h264", "-crf 10 -pix_fmt yuv420p"),

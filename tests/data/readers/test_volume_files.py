@@ -184,8 +184,23 @@ def test_a_picture_of_any_format_may_have_its_mask_in_a_volume_file(tmp_path, su
         assert (read_volume_mask(mask, frames_of(path)[0]).values[..., 0] == MASKS[:1]).all()
 
 
+def test_nifti_is_read_by_its_content(tmp_path):
+    nibabel.save(nibabel.Nifti2Image(IMAGE.T, ITK_AXES), tmp_path / "a.nii.gz")
+    assert (frames_of((tmp_path / "a.nii.gz").rename(tmp_path / "a.nii"))[1] == IMAGE).all()
+    assert (frames_of(write_nifti(tmp_path / "b.nii", IMAGE.T).rename(tmp_path / "b"))[1] == IMAGE).all()
+
+
+def test_a_huge_header_extension_is_not_unpacked(tmp_path):
+    header = nibabel.Nifti1Header()
+    header.set_data_offset(2**30)
+    (tmp_path / "a.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(1000)))
+    with pytest.raises(InputError, match="header is over the limit"):
+        frames_of(tmp_path / "a.nii.gz")
+
+
 def metaimage(sizes="112 96", element="MET_UCHAR", data="LOCAL", more=""):
-    return f"NDims = {len(sizes.split())}\r\nDimSize = {sizes}\r\nElementType = {element}\r\n{more}ElementDataFile = {data}\r\n".encode()
+    lines = [f"NDims = {len(sizes.split())}", f"DimSize = {sizes}", f"ElementType = {element}", more]
+    return "\r\n".join([*lines, f"ElementDataFile = {data}", ""]).encode()
 
 
 def test_a_header_finds_its_data(tmp_path):

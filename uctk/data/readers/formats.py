@@ -42,4 +42,5 @@ SIGNATURES: tuple[tuple[Format, bytes], ...] = (
         rb"(\x47[\x00-\x1f\x40-\x5f].{186}){5}",
     ),  # An MPEG transport stream. TypeScript has its .ts too.
     ("nrrd", rb"NRRD000\d"),
+    ("nifti", rb".{344}n\+1\x00"),
 )

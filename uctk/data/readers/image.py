@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from uctk.core.errors import InputError
 from uctk.core.records import Array, UInt8Array
-from uctk.data.readers.limits import MAX_PIXELS, check_frames, check_size, size_error
+from uctk.data.readers.limits import MAX_PIXELS, check_clip, check_size, size_error
 from uctk.data.readers.pixels import Scale, drop_alpha, picture_scale, pool, spread, to_uint8
 from uctk.data.readers.scan import Frame, Geometry, Scan
 
@@ -148,7 +148,7 @@ def read(path: Path) -> Scan:
             plain_format = _plain_format(picture, orientation)
             count = pages(picture)
     if count > 1:
-        check_frames(count)
+        check_clip(count, geometry.shape, path.stat().st_size)
         return Scan("clip", geometry, partial(_read_pages, path), length=count)
     frame = Frame(0, partial(_load_still, path, [start] if whole else [], plain_format))
     return Scan("image", geometry, lambda stride: iter([frame]))

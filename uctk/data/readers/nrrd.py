@@ -117,7 +117,7 @@ def _segments(header: Header) -> dict[tuple[int, int], str]:
     segments = {}
     for key, name in header.items():
         if match := re.fullmatch(r"(Segment(\d+))_Name", key):
-            layer = int(header.get(f"{match[1]}_Layer", match[2]))
+            layer = int(header.get(f"{match[1]}_Layer") or match[2])
             segments[layer, int(header.get(f"{match[1]}_LabelValue", 1))] = name
     return segments
 

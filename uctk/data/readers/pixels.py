@@ -51,6 +51,9 @@ def depth_scale(bits: int) -> Scale:
 
 
 def _stretch(low: float, high: float, pixels: Array) -> UInt8Array:
+    if pixels.dtype == np.uint8:
+        table = _stretch(low, high, np.arange(256))
+        return np.asarray(cv2.LUT(pixels, table), np.uint8).reshape(pixels.shape)
     values = np.nan_to_num(pixels.astype(np.float32), copy=False, posinf=0, neginf=0)
     values -= low
     values *= 255 / (high - low) if high > low else 255

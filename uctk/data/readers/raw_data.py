@@ -7,6 +7,7 @@ import bz2
 import io
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -16,13 +17,12 @@ import numpy as np
 
 from uctk.core.errors import InputError
 from uctk.core.records import Array
+from uctk.data.readers.limits import check_volume_header
 
 Compression = Literal["zlib", "deflate", "bzip2"]
 AT_THE_END = -1
 """The offset of data that is known only to end where its file ends."""
 
-_MAX_HEADER_BYTES = 20_000_000
-"""Tracked sequences have several lines for each frame."""
 _CHUNK = 1 << 20
 _PACKED_CHUNK = 1 << 16
 
@@ -30,14 +30,13 @@ _PACKED_CHUNK = 1 << 16
 def header_lines(file: BinaryIO) -> Iterator[str]:
     """After each line, `file` stands at the next."""
     while line := file.readline(_CHUNK):
-        if file.tell() > _MAX_HEADER_BYTES:
-            raise InputError(f"its header is over the limit of {_MAX_HEADER_BYTES // 10**6} MB")
+        check_volume_header(file.tell())
         yield os.fsdecode(line).strip()
 
 
 def data_path(header: Path, name: str) -> Path:
     """The file that a header names. It may not lead out of the header's folder."""
-    if name.startswith("LIST") or "%" in name:
+    if re.match(r"LIST\b|.*%\d*d", name):
         raise InputError("its slices lie in many files. Save it as one .mha or .nrrd file")
     relative = PureWindowsPath(name)
     if relative.anchor or ".." in relative.parts:

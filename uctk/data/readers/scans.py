@@ -87,7 +87,7 @@ def group_series(root: Path, names: Iterable[str]) -> dict[str, tuple[str, ...]]
     for name in sorted(names):
         if format_of(name) == "dicom" and _may_be_slice(root / name):
             folders.setdefault(name.rpartition("/")[0], []).append(name)
-    volumes = {}
+    volumes: dict[str, tuple[str, ...]] = {}
     for candidates in folders.values():
         if len(candidates) > 1:
             from uctk.data.readers.dicom import series
@@ -107,6 +107,8 @@ def reading(what: str = "the file") -> Iterator[None]:
         raise InputError(f"{what} is over the limit of {MAX_PIXELS // 10**6} megapixels") from error
     except UnidentifiedImageError as error:
         raise InputError(f"{what} is empty, damaged, or not an image of a known type") from error
+    except MemoryError as error:
+        raise InputError(f"{what} does not fit in the free memory") from error
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"{what} cannot be read: {error.strerror}") from error
@@ -137,7 +139,7 @@ def _read(item: Item, file_format: Format) -> Scan:
     if file_format == "video":
         from uctk.data.readers import video
 
-        return video.read(partial(path.open, "rb"))
+        return video.read(lambda: path.open("rb"))
     if file_format == "dicom":
         from uctk.data.readers.dicom import read
 

@@ -14,7 +14,7 @@ from av.video.reformatter import VideoReformatter
 from uctk.core.errors import InputError
 from uctk.core.records import UInt8Array
 from uctk.data.readers.containers import is_truncated
-from uctk.data.readers.limits import MAX_PIXELS, check_frames, check_size
+from uctk.data.readers.limits import MAX_PIXELS, check_clip, check_frames, check_size
 from uctk.data.readers.scan import Frame, Geometry, Scan
 
 Opener = Callable[[], BinaryIO]
@@ -95,8 +95,8 @@ def frames(open_file: Opener, stride: int) -> Iterator[Frame]:
 
 def read(open_file: Opener) -> Scan:
     with open_file() as file, _open(file) as (container, stream):
-        check_frames(stream.frames)
         codec = stream.codec_context
+        check_clip(stream.frames, (codec.height, codec.width), container.size or 0)
         if codec.height and codec.width:
             check_size(codec.height, codec.width)
         first = next(_decode(container, stream), None)  # Only a frame says how it is turned.

@@ -2,7 +2,7 @@
 
 A scan is mostly grey or evenly tinted, so its speckle changes in brightness and hardly in colour. Read in
 the wrong colour space it turns pink and green, and with its planes taken for pixels it turns into coloured
-noise. The tags stand unless the other reading is several times plainer.
+noise. The tags stand unless the other reading is clearly plainer.
 """
 
 import io
@@ -18,12 +18,15 @@ from pydicom import uid
 from uctk.core.records import Array, UInt8Array
 from uctk.data.readers.dicom.file import DicomFile, read_spans
 
-_TIMES_PLAINER = 3
+# Ratios between a measure of one reading and of the other.
+_ABOUT = 1.25
+_CLEARLY = 1.45
+_FAR = 3
 _MIN_SATURATION = 16
 """In grey levels, between a pixel's highest and lowest channel."""
-_MIN_COLOUR_NOISE = 0.1
+_MIN_DETAIL = 1
+_MIN_INCOHERENCE = 0.02
 _SAMPLED_SIDE = 48
-_SAMPLING_ERROR = 1.15
 
 
 def _ybr_matrix(luma_range: int, chroma_range: int, black: int) -> Array:
@@ -56,37 +59,42 @@ class ColourModel:
 
 
 def _neighbours(frames: Sequence[UInt8Array], is_planar: bool) -> Array:
-    """(2, 3, pixels): some pixels from all over the frames, and those just below them."""
+    """(3, channels, pixels): pixels from all over the frames, those below them, and those to their right."""
     height, width = frames[0].shape[:2]
-    rows, columns = max(height // _SAMPLED_SIDE, 1), max(width // _SAMPLED_SIDE, 1)
-    pairs = []
+    rows = max(height // _SAMPLED_SIDE, 1) | 1  # An odd step does not fall in with JPEG's blocks.
+    columns = max(width // _SAMPLED_SIDE, 1) | 1
+    samples = []
     for frame in frames:
         planes = frame.reshape(3, height, width) if is_planar else frame.transpose(2, 0, 1)
-        pairs.append(
-            np.stack([planes[:, :-1:rows, ::columns], planes[:, 1::rows, ::columns]]).reshape(2, 3, -1)
-        )
-    return np.concatenate(pairs, axis=2).astype(np.float32)
+        shifted = planes[:, :-1, :-1], planes[:, 1:, :-1], planes[:, :-1, 1:]
+        samples.append(np.stack([each[:, ::rows, ::columns] for each in shifted]).reshape(3, 3, -1))
+    return np.concatenate(samples, axis=2).astype(np.float32)
 
 
 def _share(part: Array, whole: Array) -> float:
     return float(np.abs(part).sum() / (np.abs(whole).sum() or 1))
 
 
-def _detail(neighbours: Array) -> tuple[float, float]:
-    """Its strength, and the share of it that the three channels do not have in common."""
+def _incoherence(neighbours: Array) -> float:
+    """The share of the detail that the three channels do not have in common, in any colour space."""
     detail = neighbours[1] - neighbours[0]
     direction = np.sign(detail[0]) @ detail.T
     direction /= np.linalg.norm(direction) or 1
-    return float(np.abs(detail).mean()), _share(detail - np.outer(direction, direction @ detail), detail)
+    return _share(detail - np.outer(direction, direction @ detail), detail)
 
 
 def _is_planar(frames: Sequence[UInt8Array], tagged: bool) -> bool:
-    strength, noise = _detail(_neighbours(frames, tagged))
-    if noise < _MIN_COLOUR_NOISE:
+    """In the wrong layout, pixels that seem to be neighbours lie rows apart, so it is the rougher one."""
+    as_tagged = _neighbours(frames, tagged)
+    noise = _incoherence(as_tagged)
+    if noise < _MIN_INCOHERENCE:
         return tagged
-    other_strength, other_noise = _detail(_neighbours(frames, not tagged))
-    # In the wrong layout, pixels that seem to be neighbours are not, so it is never the smoother one.
-    return tagged != (noise > _TIMES_PLAINER * other_noise and other_strength < _SAMPLING_ERROR * strength)
+    other = _neighbours(frames, not tagged)
+    down, across = np.abs(as_tagged[1:] - as_tagged[0]).mean(axis=(1, 2))
+    other_down, other_across = np.abs(other[1:] - other[0]).mean(axis=(1, 2))
+    is_smoother = down > _CLEARLY * other_down and down + across > other_down + other_across
+    is_greyer = noise > _FAR * _incoherence(other) and other_down < _ABOUT * down
+    return tagged != (down > _MIN_DETAIL and (is_smoother or is_greyer))
 
 
 def _colourfulness(rgb: Array) -> tuple[float, float]:
@@ -100,8 +108,11 @@ def _is_ybr(neighbours: Array, tagged: bool) -> bool:
     as_ybr = _colourfulness(_YBR_FULL[:, :3] @ neighbours + _YBR_FULL[:, 3:])
     saturation, colour_noise = as_ybr if tagged else as_rgb
     other_saturation, other_colour_noise = as_rgb if tagged else as_ybr
-    is_plainer = other_saturation < 1 or _TIMES_PLAINER * other_colour_noise < colour_noise
-    return tagged != (is_plainer and saturation > max(_MIN_SATURATION, other_saturation))
+    if saturation < _MIN_SATURATION:
+        return tagged
+    is_greyer = saturation > _FAR * other_saturation and other_colour_noise < _ABOUT * colour_noise
+    is_calmer = saturation > _CLEARLY * other_saturation and colour_noise > _CLEARLY * other_colour_noise
+    return tagged != (is_greyer or is_calmer or other_saturation < 1)
 
 
 def _tagged_as_ybr(file: DicomFile, stream: BinaryIO) -> bool:

@@ -22,6 +22,13 @@ _PIXEL_KEYWORDS = {0x7FE00010: "PixelData", 0x7FE00008: "FloatPixelData", 0x7FE0
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _ITEM = b"\xfe\xff\x00\xe0"
 _FRAME_STARTS = (b"\xff\xd8\xff", b"\xff\x4f\xff\x51", b"\x00\x00\x00\x0cjP  ")
+_START_OF_SCAN = b"\xff\xda"
+_JPEG_FAMILIES = {
+    b"\xff\xc0": uid.JPEGBaseline8Bit,
+    b"\xff\xc1": uid.JPEGExtended12Bit,
+    b"\xff\xc3": uid.JPEGLossless,
+    b"\xff\xf7": uid.JPEGLSLossless,
+}
 _SEGMENTATIONS = "1.2.840.10008.5.1.4.1.1.66."
 
 
@@ -65,6 +72,17 @@ def _read_header(file: BinaryIO, syntax: uid.UID) -> tuple[Dataset, PixelElement
     return header, elements[0] if elements else None
 
 
+def _read_deflated_header(file: BinaryIO, syntax: uid.UID) -> tuple[Dataset, PixelElement | None]:
+    most = limits.MAX_DEFLATED_HEADER_BYTES
+    start = raw_data.unpack(file, "deflate", most)
+    header, element = _read_header(start, syntax)
+    if element is None and start.seek(0, os.SEEK_END) == most:
+        raise InputError(
+            f"its deflated header is over the limit of {most // 10**6} MB. Store it uncompressed"
+        )
+    return header, element
+
+
 class DicomFile:
     """Reads the header at once and the pixels on request."""
 
@@ -76,17 +94,21 @@ class DicomFile:
             self.syntax = uid.UID(meta.get("TransferSyntaxUID") or _syntax_of_first_element(file))
             self._start = file.tell()
             self._is_deflated = self.syntax == uid.DeflatedExplicitVRLittleEndian
-            source: BinaryIO = file
-            if self._is_deflated:
-                source = raw_data.unpack(file, "deflate", limits.MAX_HEADER_BYTES)
-            self.header, element = _read_header(source, self.syntax)
-            if self._is_deflated and not element and source.seek(0, os.SEEK_END) == limits.MAX_HEADER_BYTES:
-                raise InputError(
-                    f"its deflated header is over the limit of {limits.MAX_HEADER_BYTES // 10**6} MB. "
-                    "Store it uncompressed"
-                )
+            read_header = _read_deflated_header if self._is_deflated else _read_header
+            self.header, element = read_header(file, self.syntax)
         self.header.file_meta = meta
         self.element = self._check_image(element)
+        if self.element.length is None and self.syntax in uid.UncompressedTransferSyntaxes:
+            self.syntax = self._syntax_of_first_frame()
+
+    def _syntax_of_first_frame(self) -> uid.UID:
+        """Where the file meta that named it is lost. One syntax stands for each family of codings."""
+        with self.open() as file:
+            frame = read_spans(file, self.coded_frames[0])
+        if frame.startswith(_FRAME_STARTS[1:]):
+            return uid.JPEG2000
+        markers = frame.partition(_START_OF_SCAN)[0] if frame.startswith(_FRAME_STARTS[0]) else b""
+        return next((syntax for marker, syntax in _JPEG_FAMILIES.items() if marker in markers), self.syntax)
 
     def _check_image(self, element: PixelElement | None) -> PixelElement:
         sop_class = self.header.get("SOPClassUID") or self.header.file_meta.get("MediaStorageSOPClassUID")

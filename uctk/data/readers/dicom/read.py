@@ -56,10 +56,17 @@ def _open_video(file: DicomFile) -> BinaryIO:
         return io.BytesIO(read_spans(stream, [span for spans in file.coded_frames for span in spans]))
 
 
+def _video_frames(file: DicomFile, video: Scan, stride: int) -> Iterator[Frame]:
+    yield from video.frames(stride)
+    if sum(file.coded_frames[-1][-1]) == file.size:  # A delimiter follows the last fragment.
+        raise InputError("the file is truncated: its video ends early")
+
+
 def _read_video(file: DicomFile) -> Scan:
     from uctk.data.readers import video
 
     scan = video.read(partial(_open_video, file))
+    scan = replace(scan, frames=partial(_video_frames, file, scan), length=scan.length or file.stated_frames)
     if scan.geometry.shape != file.shape:  # Then the header's regions and scale are for another picture.
         return scan
     return replace(scan, geometry=geometry.of_frames(file, file.stated_frames))

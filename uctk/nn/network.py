@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from uctk.core.errors import UctkError, first_line
 from uctk.core.intensity import normalise
 from uctk.core.spec import Member, Spec
+from uctk.nn import vit_head
 from uctk.nn.passes import drop
 
 ARCHITECTURES = tuple(smp.MODEL_ARCHITECTURES_MAPPING)
@@ -20,11 +21,16 @@ _SURE_PEAK = 3.5  # the logit of 0.97
 
 def build_smp(member: Member, pretrained: bool = False) -> Any:
     """The plain smp model. Only with `pretrained` is anything downloaded."""
-    if member.arch not in ARCHITECTURES:
-        raise UctkError(f"Unknown architecture {member.arch!r}. Choose from {', '.join(ARCHITECTURES)}.")
+    known = (*ARCHITECTURES, vit_head.ARCH)
+    if member.arch not in known:
+        raise UctkError(f"Unknown architecture {member.arch!r}. Choose from {', '.join(known)}.")
     from_timm = member.encoder.startswith("tu-")
     weights = (True if from_timm else "imagenet") if pretrained else None
     try:
+        if member.arch == vit_head.ARCH:
+            return vit_head.VitHead(
+                member.encoder, pretrained, member.in_channels, member.logits, **member.options
+            )
         return smp.create_model(
             member.arch, member.encoder, weights, member.in_channels, member.logits, **member.options
         )

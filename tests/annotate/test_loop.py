@@ -11,49 +11,13 @@ from msgspec.structs import replace
 from PIL import Image
 
 import uctk
+from tests.annotate.conftest import reviewed, stored, truth
 from tests.support import TINY, cli, outputs, save, small_phantom, table, write_dicom, write_video
 from uctk.annotate.project import Project
 from uctk.data.annotations.read import FORMATS
-from uctk.data.annotations.records import Labelled, Labels
-from uctk.data.annotations.write import write_labels
 from uctk.data.shapes import Shape
 from uctk.nn.checkpoint import read_tensors
 from uctk.settings import ImportSettings, ProposeSettings, RetrainSettings
-
-CLASSES = ["3", "4A"]
-
-
-def truth(name):
-    """Boxes alone. The class says which side the lesion is on."""
-    mask = small_phantom(int(name[1:-4]))[1] > 0
-    box = Shape.of_mask("", mask).as_box()
-    return Labelled(name, *mask.shape[::-1], (box.named(CLASSES[box.box[0] + box.box[2] > mask.shape[1]]),))
-
-
-def reviewed(path, images, kind="coco"):
-    write_labels(
-        Labels(sorted({*CLASSES, *(s.name for i in images for s in i.shapes)}), list(images)), path, kind
-    )
-    return path
-
-
-def stored(project):
-    with Project.open(project) as opened:
-        return opened.labelled()
-
-
-@pytest.fixture(scope="module")
-def archive(tmp_path_factory):
-    root = tmp_path_factory.mktemp("archive")
-    for seed in range(600, 680):
-        save(root / f"p{seed}.png", small_phantom(seed)[0])
-    return root
-
-
-@pytest.fixture
-def project(archive, tmp_path):
-    cli("annotate", "start", tmp_path / "project", archive, "--classes", "3,4A")
-    return tmp_path / "project"
 
 
 def test_two_rounds_learn_from_boxes_and_save_work(archive, tmp_path):
@@ -122,17 +86,6 @@ def test_yolo_trains_in_our_loop_and_proposes_without_torch(project, tmp_path):
         "score", project / "images", "-o", tmp_path / "out", "--model", folder / "run/model.onnx", code=2
     )
     assert not sys.modules["ultralytics.utils"].ONLINE
-
-
-@pytest.fixture
-def proposed(archive, model, tmp_path):
-    def propose(kind="coco"):
-        uctk.start_project(tmp_path / "project", archive, ["3"])
-        return tmp_path / "project", uctk.propose_batch(
-            tmp_path / "project", ProposeSettings(5, kind), model=model
-        )
-
-    return propose
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -17,8 +17,7 @@ from uctk.core.files import PathLike, atomic, encode_json, new_folder
 from uctk.data.annotations.locating import find_paths
 from uctk.data.annotations.read import read_labels
 from uctk.data.annotations.records import Labelled, Labels
-from uctk.data.classes import classes_of, match_classes
-from uctk.data.datasets.masks import MAX_CLASSES
+from uctk.data.classes import MAX_CLASSES, classes_of, match_classes
 from uctk.data.names import Finder
 from uctk.data.tables import write_table
 from uctk.metrics.ranking import auroc, bootstrap

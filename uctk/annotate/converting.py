@@ -77,7 +77,7 @@ def convert_labels(
     labels = _read(source, settings, kind, inputs)
     if not labels.images:
         raise UctkError(f"{source} has no such masks. Decide on some with `uctk review` or `uctk audit`.")
-    if inputs.label_map and not labels.is_mapped:
+    if inputs.label_map:
         labels = _mapped(labels, inputs.label_map, source)
     if inputs.unreviewed:
         labels = as_truth(labels, source, True, inputs.unreviewed)

@@ -20,8 +20,7 @@ from uctk.core.files import STATE_FOLDER, PathLike, check_new, new_folder
 from uctk.data.annotations.marks import accepted, as_truth
 from uctk.data.annotations.read import read_labels
 from uctk.data.annotations.records import Labelled, Labels
-from uctk.data.classes import classes_of
-from uctk.data.datasets.masks import MAX_CLASSES
+from uctk.data.classes import MAX_CLASSES, classes_of
 from uctk.data.datasets.patients import Patients
 from uctk.data.names import tidy
 from uctk.settings import GroupSettings, ImportSettings, InputSettings

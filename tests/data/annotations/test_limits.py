@@ -18,7 +18,7 @@ LARGE = 10_000, 10_000
     ("entries", "cause"),
     [
         ([{"bbox": [0, 0, 1, 1]}] * 20_001, "20,000 shapes"),
-        ([{"bbox": [0, 0, *LARGE]}] * 6, "500 megapixels"),
+        ([{"bbox": [0, 0, *LARGE]}] * 3, "250 megapixels"),
         ([{"segmentation": [[0, 0, 9000, 1] * 300]}], "5,000,000 pixels long"),
     ],
 )
@@ -34,8 +34,8 @@ def test_files_that_would_fill_the_memory_are_refused_unread(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as zipped:
         zipped.writestr("a.json", content)
     with (tmp_path / "b.json").open("wb") as sparse:
-        sparse.truncate(257 * 10**6)
-    for name, cause in (("a.json", "5,000,000 lists"), ("a.zip", "100 times its size"), ("b.json", "256 MB")):
+        sparse.truncate(129 * 10**6)
+    for name, cause in (("a.json", "5,000,000 lists"), ("a.zip", "100 times its size"), ("b.json", "128 MB")):
         with pytest.raises(uctk.UctkError, match=f"{name}.*limit of {cause}"):
             uctk.read_labels(tmp_path / name)
 

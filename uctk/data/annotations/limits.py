@@ -9,11 +9,13 @@ from uctk.core.errors import InputError
 from uctk.data.shapes import MAX_SHAPES, Shape, area
 
 MEGA = 10**6
-MAX_FILE_BYTES = 256 * MEGA
+MAX_FILE_BYTES = 128 * MEGA
 MAX_YAML_BYTES = MEGA // 4
 MAX_NODES = 5 * MEGA
 """Lists and objects in a JSON file, or tags in an XML file."""
-MAX_BOX_PIXELS = 500 * MEGA
+MAX_VALUES = 12 * MEGA
+"""In a JSON file, counted by its commas."""
+MAX_BOX_PIXELS = 250 * MEGA
 MAX_OUTLINE_PIXELS = 5 * MEGA
 """The boxes' areas and the polygons' lengths, summed over one image."""
 
@@ -23,9 +25,16 @@ def check_file(path: Path, limit: int = MAX_FILE_BYTES) -> None:
         raise InputError(f"it has {size / MEGA:.4g} MB, over the limit of {limit / MEGA:g} MB. Split it")
 
 
-def check_nodes(count: int) -> None:
-    if count > MAX_NODES:
-        raise InputError(f"it has over the limit of {MAX_NODES:,} lists, objects or tags. Split it")
+def check_xml(content: bytes) -> None:
+    if content.count(b"<") > MAX_NODES:
+        raise InputError(f"it has over the limit of {MAX_NODES:,} tags. Split it")
+
+
+def check_json(content: bytes) -> None:
+    if content.count(b"[") + content.count(b"{") > MAX_NODES:
+        raise InputError(f"it has over the limit of {MAX_NODES:,} lists and objects. Split it")
+    if content.count(b",") > MAX_VALUES:
+        raise InputError(f"it has over the limit of {MAX_VALUES:,} values. Split it")
 
 
 def _outline_length(shape: Shape) -> float:

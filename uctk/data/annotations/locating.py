@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from uctk.data.annotations.flat_names import unflattened
-from uctk.data.datasets.discover import walk
 from uctk.data.datasets.pairing import is_mask_folder
+from uctk.data.datasets.walk import walk
 from uctk.data.names import Finder
 
 _DRAWN_BY_A_TOOL = re.compile(r"(^|/)(Segmentation(Class|Object)\w*|\w+Visualization)/")

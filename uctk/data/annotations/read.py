@@ -65,7 +65,7 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _parse_xml(content: bytes, encoding: str | None) -> tuple[str, Any] | None:
-    limits.check_nodes(content.count(b"<"))
+    limits.check_xml(content)
     try:
         document = xml.fromstring(content.decode(encoding) if encoding else content)
     except (xml.ParseError, ValueError):
@@ -79,7 +79,7 @@ def _parse_xml(content: bytes, encoding: str | None) -> tuple[str, Any] | None:
 
 
 def _parse_json(content: bytes, encoding: str | None, root: Path) -> tuple[str, Any] | None:
-    limits.check_nodes(content.count(b"[") + content.count(b"{"))
+    limits.check_json(content)
     match json.loads(content.decode(encoding) if encoding else content):
         case {"images": _, "annotations": _, "categories": _} as document:
             return "coco", document
@@ -167,7 +167,6 @@ def _read(path: Path, kind: str | None, inputs: InputSettings, encoding: str | N
     if kind in (None, "masks") and not reader.labels.read_from and path.is_dir():
         label_studio.refuse_png_export(files)
         masks.read(root, inputs, reader)
-        reader.labels.is_mapped = True
 
 
 def _report(labels: Labels, source: PathLike, kind: str | None) -> None:
@@ -207,8 +206,13 @@ def read_labels(
     root = path if path.is_dir() else path.parent
     home = root.parent if root.name.lower() in ("annotations", "labels", "masks") else root
     reader = Reader([home, *(Path(folder).absolute() for folder in images)], classes)
-    _read(path, kind, inputs, encoding, reader)
-    labels = reader.finish()
+    try:
+        _read(path, kind, inputs, encoding, reader)
+        labels = reader.finish()
+    except UctkError as error:
+        if not temporary:
+            raise
+        raise type(error)(str(error).replace(str(path), str(source))) from error
     labels.temporary += temporary
     _report(labels, source, kind)
     return labels

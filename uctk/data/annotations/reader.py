@@ -17,17 +17,13 @@ from uctk.data.annotations.marks import Evidence, Stamp, assign_marks, find_tabl
 from uctk.data.annotations.records import Labelled, Labels, Mark
 from uctk.data.classes import reserved
 from uctk.data.datasets.item import Item
-from uctk.data.names import Finder, tidy
+from uctk.data.names import tidy
 from uctk.data.readers.limits import check_size
 from uctk.data.readers.scans import open_scan, split_name
 from uctk.data.shapes import Shape, area
 
 _ELSEWHERE = re.compile(r"[/\\]|[A-Za-z][\w+.-]*:[/\\]|\.\.[/\\]")
 """The start of a path that says where an image lay on another computer."""
-
-
-def resolve(finder: Finder, name: str) -> set[str]:
-    return finder.find_label(name)
 
 
 def _safe_name(path: str) -> str:

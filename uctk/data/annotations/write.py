@@ -91,9 +91,3 @@ def write_labels(labels: Labels, output: Path, to: str, served: Path | None = No
         marks.write_table_of_marks(labels.images, stamps, partial)
     if to == "label-studio":
         log.info("%s", place.instructions)
-
-
-def __getattr__(name: str) -> object:  # Until uctk/__init__.pyi names its new place.
-    if name == "convert_labels":
-        return __import__("importlib").import_module("uctk.annotate.converting").convert_labels
-    raise AttributeError(name)

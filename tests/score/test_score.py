@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss
 
 import uctk
 from tests.support import cli, outputs, save, small_phantom, table, write_phantoms
-from uctk.inference.backends.batcher import Batcher
+from uctk.inference.model import Batcher
 
 IMAGE, MASK = small_phantom(1)
 
@@ -144,7 +144,7 @@ def test_the_users_own_masks_are_never_overwritten(model, tmp_path):
     cli("score", tmp_path / "data", "--model", model, "-o", tmp_path / "out")
     for command in (
         ["score", tmp_path / "out/masks"],
-        ["evaluate", tmp_path / "data", "--masks", tmp_path / "out/masks"],
+        ["evaluate", tmp_path / "data", "--masks", tmp_path / "out/masks", "--unreviewed", "accept"],
     ):
         assert "where results go" in cli(
             *command, "--model", model, "-o", tmp_path / "out", "--overwrite", code=2

@@ -1,3 +1,0 @@
-"""Batcher lives in model.py."""
-
-from uctk.inference.model import Batcher as Batcher

@@ -48,13 +48,7 @@ def _open(
     if isinstance(predictor, SavedPredictions):
         read = predictor.open(item, scan)
         return lambda index, pixels: read(index)
-
-    def predict(index: int, pixels: UInt8Array) -> Prediction:
-        with timer("decode"):
-            model_input, transform = predictor.prepare(pixels, scan.geometry)
-        return predictor.infer(model_input, transform)
-
-    return predict
+    return lambda index, pixels: predictor.predict_frame(pixels, scan.geometry, timer)
 
 
 def run_frames(

@@ -1,5 +1,6 @@
 """A model file on a backend, shared by threads."""
 
+import contextlib
 import dataclasses
 import logging
 import threading
@@ -28,6 +29,7 @@ from uctk.inference.backends.session import CORE_OUTPUTS, Runtime, SessionConfig
 from uctk.inference.early_exit import can_exit_early, decide
 from uctk.inference.prediction import Prediction
 from uctk.inference.quality import Assessor, ReviewRule
+from uctk.inference.views import run_views, views_of
 from uctk.settings import ReviewSettings, RuntimeSettings
 from uctk.settings.base import Device
 from uctk.settings.inference import Backend
@@ -86,9 +88,14 @@ def _draws(spec: Spec, passes: int | None) -> int:
     return draws
 
 
-def _valid_calibration(fit: Calibration | None, file: ModelFile, draws: int) -> Calibration | None:
+def _valid_calibration(
+    fit: Calibration | None, file: ModelFile, draws: int, views: bool
+) -> Calibration | None:
     if fit and fit.graph_hash != file.graph_hash:
         log.warning("The calibration is dropped: it was made for other weights or another precision.")
+        return None
+    if fit and getattr(fit, "views", False) != views:
+        log.warning("The calibration is dropped: it was made %s --views.", "without" if views else "with")
         return None
     if fit and fit.passes != draws:
         message = "The calibration is dropped: it was made for %d passes, not %d."
@@ -114,18 +121,27 @@ class Model:
         """With an `early_exit`, an image gets all passes only if it needs them."""
         if file.is_detector:
             raise UctkError("This model finds boxes, not masks. Only `uctk annotate propose` runs it.")
-        self.file, self.spec, self.settings = file, file.spec, settings
-        self.draws = self.passes = _draws(self.spec, settings.passes)
+        self.file = file
+        self.spec = file.spec
+        self.settings = settings
+        # Views do more than dropout for their cost, so they replace it unless passes are asked for too.
+        plain = settings.views and settings.passes is None
+        self.draws = self.passes = 1 if plain else _draws(self.spec, settings.passes)
+        self._views = views_of(self.spec) if settings.views else None
         self.early_exit = early_exit
         fit = self.spec.adaptive_calibration if early_exit else self.spec.calibration
-        self.calibration = _valid_calibration(fit, file, self.draws)
+        self.calibration = _valid_calibration(fit, file, self.draws, settings.views)
         rule = ReviewRule(review, self.calibration)
-        self.assessor = Assessor(self.spec.classes, self.spec.views, self.draws, self.calibration, rule)
+        self.assessor = Assessor(
+            self.spec.classes, self.spec.views, self.draws, self.calibration, rule, with_views=settings.views
+        )
         reference = self.calibration and self.calibration.ood
         outputs = outputs or CORE_OUTPUTS + ((ood.GRAPH_OUTPUT[reference.method],) if reference else ())
         limits = [rule.entropy_limit(name) for name in self.spec.classes]
         can_exit = partial(can_exit_early, early_exit, limits) if early_exit else None
-        self.config = SessionConfig(file, self.draws, 1, outputs, concurrent, threads, can_exit=can_exit)
+        self.config = SessionConfig(
+            file, self.draws, 1, outputs, concurrent, threads, plain=plain, can_exit=can_exit
+        )
         self._preprocess = Preprocessor(self.spec)
         self._batcher: Batcher | None = None
 
@@ -165,12 +181,27 @@ class Model:
             raise InputError(f"the model gave NaN in {self.spec.precision}; export it at a higher precision")
         return Prediction(model_outputs, transform, self.assessor)
 
+    def predict_frame(self, pixels: UInt8Array, geometry: Geometry, timer: Timer | None = None) -> Prediction:
+        """`timer` takes the resizing as part of decoding."""
+        if self._views is None:
+            with timer("decode") if timer else contextlib.nullcontext():
+                prepared = self.prepare(pixels, geometry)
+            return self.infer(*prepared)
+
+        def run(view: UInt8Array) -> ModelOutputs:
+            return self.infer(*self.prepare(view, geometry)).outputs
+
+        transform = self.transform(geometry)
+        is_slice = geometry.thickness is not None  # A volume's slices all need the same views.
+        outputs = run_views(run, pixels, transform, self._views, cascade=not is_slice)
+        return Prediction(outputs, transform, self.assessor)
+
     def predict(self, image: Any, spacing: tuple[float, float] | None = None) -> Prediction:
         """Segment a file, a Pillow image, or an (H, W) or (H, W, C) array or tensor. Colour is RGB.
 
         `spacing` is the millimetres between rows and between columns of an array.
         """
-        return self.infer(*self.prepare(*as_frame(image, spacing, self.spec.channels)))
+        return self.predict_frame(*as_frame(image, spacing, self.spec.channels))
 
     def predict_many(self, images: Iterable[Any]) -> Iterator[Prediction]:
         """`predict` on several threads, lazily and in order. Each result comes as soon as it is ready."""
@@ -185,9 +216,11 @@ def load(
     device: Device = "auto",
     batch_size: int | None = None,
     adaptive: bool = False,
+    views: bool = False,
 ) -> Model:
     """Load a model file, or the bundled model, ready to predict."""
-    file, settings = ModelFile.read(path), RuntimeSettings(passes, backend, device, batch_size, adaptive)
+    file = ModelFile.read(path)
+    settings = RuntimeSettings(passes, backend, device, batch_size, adaptive, views)
     model = Model(file, settings, early_exit=decide(file, settings))
     model.start()
     return model

@@ -161,6 +161,8 @@ class Assessor:
     rule: ReviewRule
     has_confidence: bool = True
     """A single hard mask has none."""
+    with_views: bool = False
+    """Then `overlap` has a row for each view that was run, and not for each pass."""
 
     @cached_property
     def _ood_detector(self) -> OodDetector | None:
@@ -171,9 +173,14 @@ class Assessor:
         detector = self._ood_detector
         return detector.score(descriptor(detector.method, outputs)) if detector else None
 
+    def _passes(self, pooled: int) -> int:
+        if self.with_views:
+            return pooled * self.views * self.draws
+        return self.views * (self.draws if pooled > 1 else 1)  # An early exit pools one.
+
     def scores(self, sums: UncertaintySums, ood_scores: Sequence[float | None]) -> list[Scores]:
         """For one frame or for all slices of a volume. The status is left to `rule`."""
-        ran_all_passes = sums.overlap.shape[1] > 1
+        pooled_passes = sums.overlap.shape[1]
         known_ood_scores = [score for score in ood_scores if score is not None]
         fits = self.calibration.quality if self.calibration else {}
         all_scores = sums.scores(self.classes)
@@ -181,7 +188,7 @@ class Assessor:
             return [Scores(s.class_name, area_fraction=s.area_fraction, passes=1) for s in all_scores]
         for scores in all_scores:
             scores.ood_score = float(np.mean(known_ood_scores)) if known_ood_scores else None
-            scores.passes = self.views * (self.draws if ran_all_passes else 1)
+            scores.passes = self._passes(pooled_passes)
             if scores.area_fraction and scores.class_name in fits and fits[scores.class_name].weights:
                 predict_dice(scores, fits[scores.class_name])
         return all_scores

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from uctk.core.errors import UctkError
 from uctk.settings.base import (
     Device,
     Passes,
@@ -14,7 +15,11 @@ Backend = Literal["auto", "openvino", "onnxruntime", "tensorrt", "torch"]
 
 
 class RuntimeSettings(Settings, frozen=True):
-    passes: Annotated[Passes | None, "Dropout passes. Default: the model's own."] = None
+    heading = "Running the model"
+
+    passes: Annotated[
+        Passes | None, "Passes in all, members and flips included. Default: the model's own."
+    ] = None
     backend: Annotated[Backend, "Inference runtime."] = "auto"
     device: Annotated[Device, "Where the model runs."] = "auto"
     batch_size: Annotated[
@@ -24,3 +29,11 @@ class RuntimeSettings(Settings, frozen=True):
     adaptive: Annotated[bool, "One pass for each image, and all only where they could change its status."] = (
         False
     )
+    views: Annotated[bool, "Also see each image zoomed and mirrored, and in two more ways if in doubt."] = (
+        False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adaptive and self.views:
+            raise UctkError("Give either adaptive or views. The views already stop early where they can.")

@@ -1,6 +1,7 @@
 """What it takes to turn one set of labels into another, such as a model's into a reviewer's."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -125,11 +126,13 @@ def _spelled_as(labels: Labels, classes: Sequence[str], source: PathLike) -> Non
 
 def _in_common(before: Labels, after: Labels, first: PathLike, final: PathLike) -> ImagePairs:
     by_name = {image.name: image for image in after.images}
-    by_file = {file.resolve(): name for name, file in after.files.items()}
-    matches = find_paths(Finder(by_name), list(before.paths.values()))
+    by_file = {os.path.abspath(file): name for name, file in after.files.items()}
+    matches = find_paths(
+        Finder(by_name), [path for name, path in before.paths.items() if name not in by_name]
+    )
     both: dict[str, tuple[Labelled, Labelled]] = {}
     for image in before.images:
-        file = before.files[image.name].resolve() if image.name in before.files else None
+        file = os.path.abspath(before.files[image.name]) if image.name in before.files else None
         names = (
             {by_file[file]}
             if file in by_file

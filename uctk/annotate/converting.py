@@ -30,7 +30,8 @@ def _read(source: PathLike, settings: ConvertSettings, kind: str | None, inputs:
         raise UctkError(f"--take is for a folder that `uctk score` wrote, and {source} is none.")
     images = [settings.images] if settings.images else []
     labels = read_labels(source, images, kind, settings.classes, inputs, settings.encoding)
-    _check_sizes(labels, source)
+    if labels.states_sizes:
+        _check_sizes(labels, source)
     return labels
 
 

@@ -19,6 +19,8 @@ def find_paths(finder: Finder, paths: Sequence[str]) -> dict[str, set[str]]:
     """The names that each path of one set of annotations may mean."""
     matches = finder.find_all(paths, annotated=True)
     flattened = [path for path in paths if not matches[path] and unflattened(path) != path]
+    if not flattened:
+        return matches
     nested = finder.find_all(map(unflattened, flattened), annotated=True)
     return matches | {path: nested[unflattened(path)] for path in flattened}
 

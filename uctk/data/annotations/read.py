@@ -117,6 +117,7 @@ def _read_documents(
         with _reading(path):
             FORMATS[kind].read(path, content, reader)
         reader.labels.read_from.append(path)
+        reader.labels.states_sizes = True
 
 
 def _class_lists(files: Sequence[Path], root: Path) -> list[Path]:

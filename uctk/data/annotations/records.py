@@ -56,6 +56,8 @@ class Labels:
     """Images that a person submitted or tagged in a labelling tool."""
     presumed: set[str] = field(default_factory=set)
     """Images that are marked as a model's with no fingerprint to show that nobody has edited them."""
+    states_sizes: bool = False
+    """Whether the sizes come from the annotations, and so may differ from those of the files."""
     left_out: Counter[str] = field(default_factory=Counter)
     withheld: list[Labelled] = field(default_factory=list)
     """Images that were taken out of `images` because their labels are a model's."""

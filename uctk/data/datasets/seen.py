@@ -15,7 +15,7 @@ from uctk.data.readers.scan import Scan
 
 HASH_BYTES = 32
 _BITS = 8 * HASH_BYTES
-_MOST_DIFFERING_BITS = 72
+_MOST_DIFFERING_BITS = 56  # A resized or recompressed copy differs in about 5, and another image in over 70.
 _PAIRS_AT_ONCE = 4_000_000
 
 

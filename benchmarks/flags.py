@@ -15,7 +15,8 @@ import numpy as np
 
 from uctk.calibrate import fit, guarantee
 from uctk.calibrate.folds import out_of_fold
-from uctk.calibrate.run import measure
+from uctk.calibrate.measure import labelled_items, measure
+from uctk.calibrate.run import uncalibrated
 from uctk.core.calibration import Calibration
 from uctk.core.model_file import ModelFile
 from uctk.data.datasets.discover import discover
@@ -23,7 +24,7 @@ from uctk.inference.model import Model
 from uctk.inference.ood import GRAPH_OUTPUT, OodDetector
 from uctk.inference.quality import ReviewRule, predict_dice
 from uctk.metrics import ranking
-from uctk.settings import CalibrateSettings, InputSettings, ReviewSettings
+from uctk.settings import CalibrateSettings, InputSettings, ReviewSettings, RuntimeSettings
 
 SETS = ("busi", "breast", "ddti", "hc18")
 SPLITS = 200
@@ -34,17 +35,21 @@ def measured(model, folder, cache):
     path = cache and cache / f"{folder.name}.pickle"
     if path and path.exists():
         return pickle.loads(path.read_bytes())
-    found = measure(folder, model)[2:]
+    loaded = uncalibrated(ModelFile.read(model), RuntimeSettings())
+    items = labelled_items(folder, None, InputSettings(), loaded.spec.channels, loaded.spec.classes)
+    # The training images stay in, as an OOD reference. The split table tells them apart.
+    measurement = measure(loaded, items)
+    grouped_cases = measurement.cases, measurement.groups
     if path:
-        path.write_bytes(pickle.dumps(found))
-    return found
+        path.write_bytes(pickle.dumps(grouped_cases))
+    return grouped_cases
 
 
 def calibrated(cases, groups, settings):
     """The fits of `uctk calibrate`, without the temperature, which no decision uses."""
     cases, everything = copy.deepcopy(cases), np.ones(len(cases), bool)
     reference, is_ood = fit.score_ood(cases, groups, everything, settings)
-    found = fit.fit_class(0, cases, groups, everything, is_ood, settings)
+    class_report = fit.fit_class(0, cases, groups, everything, is_ood, settings)
     return Calibration(
         "",
         0,
@@ -52,7 +57,7 @@ def calibrated(cases, groups, settings):
         settings.min_dice,
         settings.risk,
         0.95,
-        {cases[0].scores[0].class_name: found.fit},
+        {cases[0].scores[0].class_name: class_report.fit},
         reference,
     )
 
@@ -69,21 +74,23 @@ def decided(calibration, cases):
 
 
 def predicted_dice(model, cases, groups):
-    report = fit.fit_all(model, copy.deepcopy(cases), groups, CalibrateSettings())
+    report = fit.fit_all(
+        fit.Subject(model.spec.classes, "", model.draws), copy.deepcopy(cases), groups, CalibrateSettings()
+    )
     print(
         f"temperature {report.calibration.temperature:.2f}, "
         f"held-out NLL {report.nll[0]:.4f} -> {report.nll[1]:.4f}"
     )
-    (found,) = report.classes.values()
-    for row in found.table:
+    (class_report,) = report.classes.values()
+    for row in class_report.table:
         print(f"  {row.score:20} excess AURC {row.excess_aurc:.4f}  AUROC {row.auroc:.3f}  MAE {row.mae:.3f}")
-    print("  chosen:", found.fit.score)
+    print("  chosen:", class_report.fit.score)
     dice, bounds = np.array([case.dice[0] for case in cases]), np.empty((len(cases), 2))
 
-    def refit(own, held):
+    def refit(fitted, held):
         scores = list(
             decided(
-                calibrated([cases[i] for i in own], groups[own], CalibrateSettings()),
+                calibrated([cases[i] for i in fitted], groups[fitted], CalibrateSettings()),
                 [cases[i] for i in held],
             )
         )
@@ -106,8 +113,8 @@ def risk_control(name, cases, groups):
     for seed in range(SPLITS):
         distinct = np.random.default_rng(seed).permutation(np.unique(groups))
         held = np.isin(groups, distinct[: len(distinct) // 3])
-        own = copy.deepcopy([cases[i] for i in np.flatnonzero(~held)])
-        reference, is_ood = fit.score_ood(own, groups[~held], np.ones(len(own), bool), options[0])
+        fitted = copy.deepcopy([cases[i] for i in np.flatnonzero(~held)])
+        reference, is_ood = fit.score_ood(fitted, groups[~held], np.ones(len(fitted), bool), options[0])
         detector, rest = OodDetector.stored(reference), [cases[i] for i in np.flatnonzero(held)]
         familiar = np.array(
             [detector.score(c.descriptors[detector.method][0]) <= reference.threshold for c in rest]
@@ -115,13 +122,15 @@ def risk_control(name, cases, groups):
         entropy = np.array([case.scores[0].segment_entropy for case in rest], float)
         for settings in options:
             tested = fit.certifying_cases(
-                0, own, groups[~held], np.ones(len(own), bool), is_ood, settings.min_dice
+                0, fitted, groups[~held], np.ones(len(fitted), bool), is_ood, settings.min_dice
             )
-            confidence = np.array([-own[i].scores[0].segment_entropy for i in tested])
-            found = guarantee.certify(confidence, dice[~held][tested] < settings.min_dice, settings.risk)
-            ok = familiar & (-entropy > (np.inf if found.threshold is None else found.threshold))
+            confidence = np.array([-fitted[i].scores[0].segment_entropy for i in tested])
+            certificate = guarantee.certify(
+                confidence, dice[~held][tested] < settings.min_dice, settings.risk
+            )
+            ok = familiar & (-entropy > (np.inf if certificate.threshold is None else certificate.threshold))
             broken = ok.any() and (dice[held][ok] < settings.min_dice).mean() > settings.risk
-            outcomes[settings].append((found.threshold is not None, broken, ok.mean()))
+            outcomes[settings].append((certificate.threshold is not None, broken, ok.mean()))
     for settings, rows in outcomes.items():
         certified, broken, accepted = np.mean(rows, 0)
         print(
@@ -133,17 +142,19 @@ def risk_control(name, cases, groups):
 def out_of_distribution(sets, side):
     """The reference is BUSI's training images, and the negatives its validation images."""
     cases, groups = sets["busi"]
-    own, held = np.flatnonzero(side == "train"), np.flatnonzero(side == "val")
+    fitted, held = np.flatnonzero(side == "train"), np.flatnonzero(side == "val")
     for method in GRAPH_OUTPUT:
-        frames = [cases[i].descriptors[method] for i in own]
-        reference = fit.fit_ood(method, frames, groups[own], np.ones(len(own), bool))[0]
+        frames = [cases[i].descriptors[method] for i in fitted]
+        reference = fit.fit_ood(method, frames, groups[fitted], np.ones(len(fitted), bool))[0]
         detector = OodDetector.stored(reference)
-        home = np.array([detector.score(cases[i].descriptors[method][0]) for i in held])
-        line = f"  {method}: flags {np.mean(home > reference.threshold):.1%} of held-out BUSI; AUROC"
+        in_distribution = np.array([detector.score(cases[i].descriptors[method][0]) for i in held])
+        line = (
+            f"  {method}: flags {np.mean(in_distribution > reference.threshold):.1%} of held-out BUSI; AUROC"
+        )
         for name in SETS[1:]:
-            away = np.array([detector.score(case.descriptors[method][0]) for case in sets[name][0]])
-            both = np.hstack([home, away])
-            line += f" {name} {ranking.auroc(both, np.arange(len(both)) >= len(home)):.3f}"
+            other = np.array([detector.score(case.descriptors[method][0]) for case in sets[name][0]])
+            both = np.hstack([in_distribution, other])
+            line += f" {name} {ranking.auroc(both, np.arange(len(both)) >= len(in_distribution)):.3f}"
         print(line)
 
 

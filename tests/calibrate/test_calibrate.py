@@ -39,6 +39,24 @@ def test_it_takes_29_flawless_cases():
     ]
 
 
+@pytest.mark.parametrize("bad_percent", [0, 4, 8])
+def test_the_estimated_number_of_cases_certifies_and_far_fewer_do_not(bad_percent):
+    def cases(count):
+        """The bad ones are the surest, so that no threshold helps."""
+        return -np.arange(count) / count, np.arange(count) < round(count * bad_percent / 100)
+
+    needed = guarantee.cases_to_certify(*cases(25), 0.1, 25)
+    assert guarantee.certify(*cases(needed), 0.1).accepted == needed
+    assert guarantee.certify(*cases(needed // 2), 0.1).threshold is None
+    assert guarantee.cases_to_certify(np.arange(40), np.arange(40) % 4 == 3, 0.1, 40) is None
+
+
+def test_operating_points_count_the_accepted_and_the_bad():
+    points = guarantee.operating_points(np.arange(20) / 20, np.arange(20) < 8)
+    assert [point.accepted_share for point in points] == [0.1, 0.25, 0.5, 0.75, 1]
+    assert [point.bad_share for point in points] == [0, 0, 0, 0.2, 0.4]
+
+
 def test_a_known_temperature_is_recovered():
     rng = np.random.default_rng(0)
     logit = rng.normal(0, 5, 50_000)
@@ -157,7 +175,7 @@ def test_a_fit_is_dropped_when_passes_or_precision_change(calibrated, reduced, p
 
 
 def test_a_small_set_is_never_called_certified(model, phantoms, tmp_path):
-    said = cli("calibrate", phantoms, "--model", model, "-o", tmp_path / "m.onnx")
+    said = cli("calibrate", phantoms, "--model", model, "-o", tmp_path / "m.onnx", "--one-per-patient")
     assert (
         "NOT CERTIFIED" in said
         and "29 independent" in said

@@ -1,30 +1,32 @@
-"""Runs a model over labelled inputs and keeps the little that the fits need."""
+"""Runs a model or its saved predictions over labelled inputs and keeps the little that the fits need."""
 
 import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import astuple, dataclass, field
+from functools import partial, reduce
 from operator import add
 
 import numpy as np
 
 from uctk.core.errors import InputError, NoImageError, UctkError, some
 from uctk.core.parallel import Progress, Timer
-from uctk.core.records import Array, Scores
+from uctk.core.records import IGNORE, Array, Scores
 from uctk.core.uncertainty import UncertaintySums
+from uctk.data.datasets.duplicates import scan_signature
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.masks import LabelDecoder
+from uctk.data.datasets.seen import frame_hash
 from uctk.inference import ood
 from uctk.inference.early_exit import first_pass_entropies
-from uctk.inference.frames import PredictedFrame, run_frames
-from uctk.inference.model import Model
+from uctk.inference.frames import PredictedFrame, Predictor, run_frames
 from uctk.metrics.overlap import Confusion
 
 log = logging.getLogger(__name__)
 
 _PIXELS_PER_FRAME = 2048
-_FEWEST_PIXELS, _MOST_PIXELS = 16, 4_000_000
+_FEWEST_PIXELS = 16
+_MOST_PIXELS = 4_000_000
 
 
 @dataclass
@@ -37,13 +39,22 @@ class Case:
     descriptors: dict[str, Array]
     """For each OOD method, a row for each frame."""
     pixels: Array
-    """(K + 1, n): a sample of the probabilities, and their true labels."""
+    """(K + 1, n): a sample of the probabilities, and their true labels. None of them is ignored."""
     borderline: bool = False
     """More passes might make one of its masks come or go."""
 
 
 @dataclass
-class _Frame:
+class Collected:
+    cases: list[Case] = field(default_factory=list)
+    signatures: dict[int, Array] = field(default_factory=dict)
+    """Of each item that could be read."""
+    hashes: dict[int, bytes] = field(default_factory=dict)
+    """Of the same items' frames, joined."""
+
+
+@dataclass
+class _Measures:
     sums: UncertaintySums
     counts: Array
     descriptors: dict[str, Array]
@@ -51,63 +62,89 @@ class _Frame:
     borderline: bool
 
 
+@dataclass
+class _Frame:
+    signature: Array
+    hash: bytes
+    measures: _Measures | None
+    """None where the frame has no truth."""
+
+
+def _measure(predicted: PredictedFrame, truth: Array, pixel_count: int) -> _Measures:
+    prediction = predicted.prediction
+    outputs = prediction.outputs
+    counted = truth != IGNORE
+    mask, true_mask = prediction.mask[counted], truth[counted]
+    counts = [astuple(Confusion.of(mask == k, true_mask == k)) for k in range(1, len(outputs.probabilities))]
+    labels = prediction.transform.resize_labels(truth).ravel()
+    candidates = np.flatnonzero(labels != IGNORE)
+    sample = np.random.default_rng(0).choice(candidates, min(pixel_count, len(candidates)), replace=False)
+    probabilities = outputs.probabilities.reshape(len(outputs.probabilities), -1)[:, sample]
+    descriptors = {
+        method: ood.descriptor(method, outputs)
+        for method, output in ood.GRAPH_OUTPUT.items()
+        if getattr(outputs, output) is not None
+    }
+    return _Measures(
+        prediction.sums,
+        np.array(counts),
+        descriptors,
+        np.vstack([probabilities, labels[sample]], dtype=np.float32),
+        first_pass_entropies(outputs.probabilities) is None,
+    )
+
+
+def _describe(pixel_count: int, predicted: PredictedFrame) -> _Frame:
+    signature = scan_signature(predicted.scan, predicted.pixels)
+    frame = _Frame(
+        signature.astype(np.float16), frame_hash(predicted.scan, predicted.pixels, signature), None
+    )
+    if predicted.truth is not None:
+        measures = _measure(predicted, predicted.truth, pixel_count)
+        frame.measures = measures if measures.pixels.size else None
+    return frame
+
+
+def _case(item: int, frames: list[_Measures], classes: tuple[str, ...], step: int) -> Case:
+    """An input's frames each keep every `step`-th pixel, so that long clips take no more memory."""
+    counts = np.sum([frame.counts for frame in frames], 0).tolist()
+    return Case(
+        item,
+        reduce(add, (frame.sums for frame in frames)).scores(classes),
+        [Confusion(*of_class).dice for of_class in counts],
+        {
+            method: np.stack([frame.descriptors[method] for frame in frames])
+            for method in frames[0].descriptors
+        },
+        np.hstack([f.pixels[:, i % min(step, f.pixels.shape[1]) :: step] for i, f in enumerate(frames)]),
+        frames[0].borderline,
+    )
+
+
 def collect(
-    model: Model, items: Sequence[Item], stride: int, decoder: LabelDecoder, progress: Progress
-) -> list[Case]:
-    classes, rng = model.spec.classes, np.random.default_rng(0)
-    sample = rng.permutation(int(np.prod(model.spec.size)))[
-        : max(min(_PIXELS_PER_FRAME, _MOST_PIXELS // len(items)), _FEWEST_PIXELS)
-    ]
-
-    def use(predicted: PredictedFrame) -> _Frame | None:
-        if predicted.truth is None:
-            return None
-        found, model_outputs = predicted.prediction, predicted.prediction.outputs
-        counts = [
-            list(vars(Confusion.of(found.mask == k, predicted.truth == k)).values())
-            for k in range(1, len(classes) + 1)
-        ]
-        labels = found.transform.resize_labels(predicted.truth).ravel()[sample]
-        pixels = np.vstack(
-            [model_outputs.probabilities.reshape(len(classes) + 1, -1)[:, sample], labels], dtype=np.float32
-        )
-        return _Frame(
-            found.sums,
-            np.array(counts),
-            {m: ood.descriptor(m, model_outputs) for m in ood.GRAPH_OUTPUT},
-            pixels,
-            first_pass_entropies(model_outputs.probabilities) is None,
-        )
-
-    def case(index: int, frames: list[_Frame], all_frames: int) -> Case:
-        """An input's frames share one sample of pixels, so that long clips take no more memory."""
-        step = min(all_frames, max(len(sample) // _FEWEST_PIXELS, 1))
-        return Case(
-            index,
-            reduce(add, (frame.sums for frame in frames)).scores(classes),
-            [Confusion(*counts).dice for counts in np.sum([frame.counts for frame in frames], 0).tolist()],
-            {
-                method: np.stack([frame.descriptors[method] for frame in frames])
-                for method in ood.GRAPH_OUTPUT
-            },
-            np.hstack([frame.pixels[:, i % step :: step] for i, frame in enumerate(frames)]),
-            frames[0].borderline,
-        )
-
-    cases, failures = [], []
-    steps = run_frames(model, items, stride, decoder, use, Timer())
-    for index, (item, own) in enumerate(itertools.groupby(steps, lambda step: step.item)):
-        done = list(own)
-        frames = [step.outcome for step in done if isinstance(step.outcome, _Frame)]
-        if error := next((step.outcome for step in done if isinstance(step.outcome, InputError)), None):
-            failures += [] if isinstance(error, NoImageError) else [f"{item.name} ({error})"]
-        elif done[0].scan and done[0].scan.kind == "volume":
-            cases.append(case(index, frames, len(frames)))
-        else:
-            cases += [case(index, [frame], len(frames)) for frame in frames]
+    predictor: Predictor, items: Sequence[Item], stride: int, decoder: LabelDecoder, progress: Progress
+) -> Collected:
+    pixel_count = max(min(_PIXELS_PER_FRAME, _MOST_PIXELS // len(items)), _FEWEST_PIXELS)
+    collected = Collected()
+    failures = []
+    all_steps = run_frames(predictor, items, stride, decoder, partial(_describe, pixel_count), Timer())
+    for index, (item, of_item) in enumerate(itertools.groupby(all_steps, lambda step: step.item)):
+        steps = list(of_item)
         progress("measuring", index + 1, len(items))
-    if failures and not cases:
-        raise UctkError(f"No input could be used: {some(failures, 3)}.")
+        if error := next((step.outcome for step in steps if isinstance(step.outcome, InputError)), None):
+            if not isinstance(error, NoImageError):
+                failures.append(f"{item.name} ({error})")
+            continue
+        frames = [step.outcome for step in steps if isinstance(step.outcome, _Frame)]
+        collected.signatures[index] = frames[0].signature
+        collected.hashes[index] = b"".join(frame.hash for frame in frames)
+        labelled = [frame.measures for frame in frames if frame.measures]
+        is_volume = steps[0].scan is not None and steps[0].scan.kind == "volume"
+        parts = [labelled] if is_volume else [[frame] for frame in labelled]
+        pixel_step = min(len(labelled), pixel_count // _FEWEST_PIXELS)
+        collected.cases += [_case(index, part, decoder.classes, pixel_step) for part in parts if part]
+    if not collected.cases:
+        raise UctkError(f"No input could be used: {some(failures, 3) or 'every pixel is ignored'}.")
     if failures:
         log.warning("%d input(s) could not be used and are left out: %s.", len(failures), some(failures, 3))
-    return cases
+    return collected

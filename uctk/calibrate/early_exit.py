@@ -15,13 +15,13 @@ def as_adaptive(one: Case, full: Case, early_exit: EarlyExit) -> Case:
     """
     scores = []
     for first, last in zip(one.scores, full.scores, strict=True):
-        own = dataclasses.replace(
+        judged = dataclasses.replace(
             last if one.borderline else first, mutual_information=None, pairwise_dice=None
         )
         if not one.borderline and first.segment_entropy is not None:
             band = first.segment_entropy * np.array([early_exit.low, early_exit.high])
-            own.segment_entropy = float(np.clip(last.segment_entropy or np.inf, *band))
-        scores.append(own)
+            judged.segment_entropy = float(np.clip(last.segment_entropy or np.inf, *band))
+        scores.append(judged)
     # Either mask may be the one that is written, so the worse counts.
     dice: Sequence[float] = full.dice if one.borderline else np.minimum(one.dice, full.dice).tolist()
     return dataclasses.replace(one, scores=scores, dice=list(dice))

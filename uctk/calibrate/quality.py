@@ -19,7 +19,8 @@ COMBINED = (*SINGLE_SCORES, "coverage", "main_part", "off_centre", "ood_score")
 INTERVAL = 0.9
 _FEWEST_TO_COMBINE = 50
 _CLEAR_GAIN = 0.1
-_RIDGE, _ROBUST_SCALE = 0.1, 0.1
+_RIDGE = 0.1
+_ROBUST_SCALE = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,12 @@ def fit_weights(inputs: Array, dice: Array) -> Array:
     def residuals(weights: Array) -> Array:
         return np.hstack([expected_dice(standard, weights) - dice, _RIDGE * weights[1:]])
 
-    found = least_squares(residuals, np.zeros(inputs.shape[1] + 1), loss="soft_l1", f_scale=_ROBUST_SCALE).x
-    return np.hstack([found[0] - found[1:] @ (mean / spread), found[1:] / spread])
+    weights = least_squares(residuals, np.zeros(inputs.shape[1] + 1), loss="soft_l1", f_scale=_ROBUST_SCALE).x
+    return np.hstack([weights[0] - weights[1:] @ (mean / spread), weights[1:] / spread])
 
 
 def matrix(scores: Sequence[Scores], names: Sequence[str]) -> Array:
-    return np.array([fit_inputs(own, names) for own in scores])
+    return np.array([fit_inputs(case, names) for case in scores])
 
 
 def _refit(inputs: Array, dice: Array, fit: Array, held: Array) -> Array:
@@ -56,7 +57,7 @@ def _refit(inputs: Array, dice: Array, fit: Array, held: Array) -> Array:
 
 
 def compare(scores: Sequence[Scores], dice: Array, groups: Array, min_dice: float) -> list[ScoreCandidate]:
-    known = tuple(name for name in COMBINED if all(input_value(own, name) is not None for own in scores))
+    known = tuple(name for name in COMBINED if all(input_value(case, name) is not None for case in scores))
     options: dict[str, tuple[str, ...]] = {name: (name,) for name in SINGLE_SCORES if name in known}
     if len(set(groups.tolist())) >= _FEWEST_TO_COMBINE:
         options["combination"] = known
@@ -64,14 +65,12 @@ def compare(scores: Sequence[Scores], dice: Array, groups: Array, min_dice: floa
     for name, inputs in options.items():
         predicted = out_of_fold(groups, partial(_refit, matrix(scores, inputs), dice))
         confidence = (
-            predicted if len(inputs) > 1 else np.array([ranking.confidence_of(own, name) for own in scores])
+            predicted if len(inputs) > 1 else np.array([ranking.confidence_of(case, name) for case in scores])
         )
-        excess, auroc = ranking.excess_aurc(confidence, dice), ranking.auroc(-confidence, dice < min_dice)
-        table.append(
-            ScoreCandidate(
-                name, inputs, excess, auroc, float(np.abs(predicted - dice).mean()), confidence, predicted
-            )
-        )
+        excess = ranking.excess_aurc(confidence, dice)
+        auroc = ranking.auroc(-confidence, dice < min_dice)
+        error = float(np.abs(predicted - dice).mean())
+        table.append(ScoreCandidate(name, inputs, excess, auroc, error, confidence, predicted))
     return table
 
 

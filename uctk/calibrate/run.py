@@ -1,80 +1,93 @@
 """The API behind `uctk calibrate`."""
 
-import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from uctk.calibrate.cases import Case, collect
+from uctk.calibrate.cases import collect
 from uctk.calibrate.early_exit import as_adaptive
-from uctk.calibrate.fit import CalibrationReport, fit_all
+from uctk.calibrate.fallback import carried_over, for_one_pass
+from uctk.calibrate.fit import CalibrationReport, Subject, fit_all
+from uctk.calibrate.measure import Measurement, labelled_items, measure
+from uctk.core.calibration import PREDICTIONS, Calibration, CalibrationFile
 from uctk.core.errors import UctkError
-from uctk.core.files import PathLike, check_output
+from uctk.core.files import PathLike
 from uctk.core.model_file import BUNDLED, ModelFile
+from uctk.core.output_file import check_output, output_file
 from uctk.core.parallel import Progress, silent
-from uctk.core.records import Array
-from uctk.core.spec import EarlyExit, Spec
-from uctk.data.annotations.attach import discover_labelled
-from uctk.data.datasets.discover import warn_of_unpaired
-from uctk.data.datasets.item import Item
-from uctk.data.datasets.masks import LabelDecoder, parse_values
-from uctk.data.datasets.patients import independent_groups
-from uctk.data.datasets.sample import sample_frames
-from uctk.data.readers.scans import format_of
+from uctk.core.spec import EarlyExit
+from uctk.data.datasets.discover import discover
+from uctk.data.datasets.masks import LabelDecoder
+from uctk.data.datasets.sample import sample_inputs
+from uctk.data.datasets.seen import UNRECORDED
+from uctk.data.readers.scans import is_volume
 from uctk.inference.backends.session import OUTPUTS
 from uctk.inference.early_exit import measure_early_exit, objection
 from uctk.inference.model import Model
-from uctk.settings import CalibrateSettings, GroupSettings, InputSettings, RuntimeSettings
+from uctk.inference.saved.predictor import SavedPredictions
+from uctk.settings import CalibrateSettings, GroupSettings, InputSettings, PredictionSettings, RuntimeSettings
 
 log = logging.getLogger(__name__)
 
 _EARLY_EXIT_FRAMES = 128
 
 
-def _inputs(source: PathLike, masks: PathLike | None, inputs: InputSettings, spec: Spec) -> list[Item]:
-    items = discover_labelled(source, inputs, masks, spec.channels, spec.classes).items
-    warn_of_unpaired(items)
-    return [item for item in items if item.labelled]
+def _read_model(path: PathLike | None) -> ModelFile:
+    file = ModelFile.read(path)
+    # The first bundled model holds no hashes. They lie beside it, named for its graph.
+    beside = BUNDLED.with_name(f"{file.graph_hash[:16]}.hashes")
+    if not file.spec.training_images and beside.exists():
+        file.spec = replace(file.spec, training_images=beside.read_bytes())
+    if not file.spec.training_images or UNRECORDED in file.spec.provenance:
+        log.warning(
+            "Some or all of this model's training is not on record, so those images cannot be left out."
+        )
+    return file
 
 
-def _cases(model: Model, items: list[Item], inputs: InputSettings, progress: Progress) -> list[Case]:
-    decoder = LabelDecoder(len(model.spec.classes), parse_values(inputs.mask_values), model.spec.classes)
-    return collect(model, items, inputs.stride, decoder, progress)
+def uncalibrated(file: ModelFile, runtime: RuntimeSettings) -> Model:
+    bare = ModelFile(file.proto, replace(file.spec, calibration=None, adaptive_calibration=None))
+    return Model(bare, runtime, concurrent=True, outputs=OUTPUTS)
 
 
-def measure(
-    source: PathLike,
-    model: PathLike | None,
-    masks: PathLike | None = None,
-    runtime: RuntimeSettings = RuntimeSettings(),
-    inputs: InputSettings = InputSettings(),
-    groups: GroupSettings = GroupSettings(),
-    progress: Progress = silent,
-) -> tuple[Model, list[Item], list[Case], Array]:
-    """The model without any earlier calibration, the labelled inputs, their cases, and each case's group."""
-    read = ModelFile.read(model)
-    bare = ModelFile(read.proto, replace(read.spec, calibration=None, adaptive_calibration=None))
-    loaded, items = (
-        Model(bare, runtime, concurrent=True, outputs=OUTPUTS),
-        _inputs(source, masks, inputs, read.spec),
+def _subject(model: Model, earlier: Calibration | None) -> Subject:
+    applies = earlier is not None and earlier.graph_hash == model.file.graph_hash
+    return Subject(model.spec.classes, model.file.graph_hash, model.draws, earlier if applies else None)
+
+
+def _fit(subject: Subject, measured: Measurement, settings: CalibrateSettings) -> CalibrationReport:
+    report = fit_all(
+        subject, measured.cases, measured.groups, settings, patients_known=measured.patients_known
     )
-    group = independent_groups(items, groups, progress)
-    cases = _cases(loaded, items, inputs, progress)
-    return loaded, items, cases, group[[case.item for case in cases]]
+    report.left_out = measured.left_out
+    return report
 
 
-def _first_passes(
-    loaded: Model, items: list[Item], inputs: InputSettings, progress: Progress
-) -> tuple[EarlyExit | None, list[Case]]:
-    """The short cut on these inputs, and their cases after one pass without dropout."""
-    spec = loaded.spec
-    if any(format_of(item.name) == "nifti" for item in items):
+def _fit_adaptive(
+    model: Model,
+    earlier: Calibration | None,
+    measured: Measurement,
+    settings: CalibrateSettings,
+    inputs: InputSettings,
+    progress: Progress,
+) -> tuple[EarlyExit | None, CalibrationReport | None]:
+    """The early exit on these inputs and, if it is of use, the fits for runs that take it."""
+    if any(map(is_volume, measured.items)):
         raise UctkError("Volumes always get all passes. Leave out --adaptive.")
-    model_inputs = sample_frames(items, _EARLY_EXIT_FRAMES, spec.channels, spec.size, spec.spacing)
-    one = Model(loaded.file, replace(loaded.settings, passes=1), concurrent=True, outputs=OUTPUTS)
-    one.config = dataclasses.replace(one.config, plain=True)
-    return measure_early_exit(loaded.file, loaded.passes, model_inputs), _cases(one, items, inputs, progress)
+    model_inputs = sample_inputs(measured.items, _EARLY_EXIT_FRAMES, model.spec)
+    early_exit = measure_early_exit(model.file, model.draws, model_inputs)
+    if early_exit is None or objection(early_exit):
+        log.warning("Every image will get all passes: %s.", objection(early_exit))
+        return early_exit, None
+    decoder = LabelDecoder.of(model.spec.classes, inputs)
+    first_passes = collect(model.without_dropout(), measured.items, inputs.stride, decoder, progress).cases
+    judged = [as_adaptive(*pair, early_exit) for pair in zip(first_passes, measured.cases, strict=True)]
+    subject = _subject(model, earlier)
+    return early_exit, fit_all(
+        subject, judged, measured.groups, settings, on_entropy=True, patients_known=measured.patients_known
+    )
 
 
 def calibrate_model(
@@ -89,20 +102,52 @@ def calibrate_model(
     groups: GroupSettings = GroupSettings(),
     progress: Progress = silent,
 ) -> CalibrationReport:
-    """Write a copy of a model with fits to a labelled folder that it was not trained on."""
-    check_output(Path(output), ".onnx", [Path(model or BUNDLED)])
-    loaded, items, cases, case_groups = measure(source, model, masks, runtime, inputs, groups, progress)
-    report = fit_all(loaded, cases, case_groups, settings)
-    spec = replace(loaded.spec, passes=loaded.passes, calibration=report.calibration)
-    if runtime.adaptive and loaded.passes > 1:
-        early_exit, first_passes = _first_passes(loaded, items, inputs, progress)
-        if early_exit is None or objection(early_exit):
-            log.warning("Every image will get all passes: %s.", objection(early_exit))
-        else:
-            judged = [as_adaptive(*pair, early_exit) for pair in zip(first_passes, cases, strict=True)]
-            report.adaptive = fit_all(loaded, judged, case_groups, settings, on_entropy=True)
-        spec = replace(
-            spec, early_exit=early_exit, adaptive_calibration=report.adaptive and report.adaptive.calibration
-        )
-    ModelFile(loaded.file.proto, spec).write(Path(output))
+    """Write a copy of a model with fits to a labelled folder. Its training images there are left out."""
+    check_output(Path(output), ".onnx", "calibrate", [Path(model or BUNDLED)])
+    file = _read_model(model)
+    spec = file.spec
+    loaded = uncalibrated(file, runtime)
+    items = labelled_items(source, masks, inputs, spec.channels, spec.classes)
+    measured = measure(loaded, items, spec.training_images, inputs, groups, progress)
+    report = _fit(_subject(loaded, spec.calibration), measured, settings)
+    early_exit = spec.early_exit
+    adaptive = None
+    if runtime.adaptive and loaded.draws > 1:
+        earlier = spec.adaptive_calibration or for_one_pass(spec.calibration)
+        early_exit, report.adaptive = _fit_adaptive(loaded, earlier, measured, settings, inputs, progress)
+        adaptive = report.adaptive.calibration if report.adaptive else None
+    elif spec.adaptive_calibration:
+        adaptive = carried_over(spec.adaptive_calibration, report.calibration)
+    spec = replace(spec, calibration=report.calibration, early_exit=early_exit, adaptive_calibration=adaptive)
+    with output_file(Path(output), "calibrate"):
+        ModelFile(file.proto, spec.with_draws(loaded.draws)).write(Path(output))
+    return report
+
+
+def calibrate_predictions(
+    source: PathLike,
+    output: PathLike,
+    predictions: Sequence[PathLike],
+    settings: CalibrateSettings = CalibrateSettings(),
+    *,
+    masks: PathLike | None = None,
+    saved: PredictionSettings = PredictionSettings(),
+    inputs: InputSettings = InputSettings(),
+    groups: GroupSettings = GroupSettings(),
+    progress: Progress = silent,
+) -> CalibrationReport:
+    """Write fits to folders of saved predictions as JSON. `saved.calibration` is an earlier such file."""
+    check_output(Path(output), ".json", "calibrate", [Path(saved.calibration)] if saved.calibration else [])
+    listed = discover(source, inputs, masks).items
+    predictor = SavedPredictions(predictions, listed, saved)
+    classes = predictor.assessor.classes
+    if not predictor.assessor.has_confidence:
+        raise UctkError("One folder of hard masks has no confidence. Give probabilities, or several folders.")
+    subject = Subject(classes, PREDICTIONS, len(predictions), predictor.assessor.calibration)
+    if subject.earlier:
+        predictor = SavedPredictions(predictions, listed, replace(saved, classes=classes, calibration=None))
+    items = predictor.attach(labelled_items(source, masks, inputs, None, classes))
+    report = _fit(subject, measure(predictor, items, b"", inputs, groups, progress), settings)
+    with output_file(Path(output), "calibrate"):
+        CalibrationFile(classes=classes, calibration=report.calibration).write(Path(output))
     return report

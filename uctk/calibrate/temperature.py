@@ -22,7 +22,7 @@ def nll(pixels: Array, temperature: float) -> float:
 
 def fit_temperature(samples: Sequence[Array]) -> float:
     pixels = np.hstack(samples)
-    pixels = np.ascontiguousarray(pixels[:, :: -(-pixels.shape[1] // _SEARCH_PIXELS)])
+    pixels = np.ascontiguousarray(pixels[:, :: math.ceil(pixels.shape[1] / _SEARCH_PIXELS)])
     best = minimize_scalar(
         lambda x: nll(pixels, math.exp(x)), bounds=(-_RANGE, _RANGE), options={"xatol": 1e-3}
     )

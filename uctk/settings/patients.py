@@ -6,6 +6,8 @@ from uctk.settings.base import Settings
 
 
 class GroupSettings(Settings, frozen=True):
+    heading = "Patients"
+
     group_pattern: Annotated[
         str | None, "A regular expression whose first group finds the patient in a path."
     ] = None

@@ -30,6 +30,7 @@ _BRIGHTEST_FRAME = 24
 _EXHAUSTIVE = 4096
 _LEAF = 128
 _TREES = 32
+_BLOCK_ROWS = 256
 
 
 def _structure(small: Array) -> Array:
@@ -69,9 +70,9 @@ def _leaves(signatures: Array, rng: np.random.Generator) -> Iterator[Array]:
 
 
 def similarity_blocks(signatures: Array) -> Iterator[tuple[Array, Array]]:
-    """Sets of rows, each with its upper triangle of similarities: 0 where two are not near-duplicates.
+    """Sorted sets of indices, each with the similarities of its first few to those that follow them.
 
-    Large sets cost n log n, not n squared.
+    A similarity is 0 where two are not near-duplicates. Large sets cost n log n, not n squared.
     """
     coarse = signatures[:, :_COARSE].astype(np.float32)
     leaves: Iterator[Array] = iter([np.arange(len(coarse))])
@@ -79,30 +80,34 @@ def similarity_blocks(signatures: Array) -> Iterator[tuple[Array, Array]]:
         rng = np.random.default_rng(0)
         leaves = (leaf for _ in range(_TREES) for leaf in _leaves(coarse, rng))
     for leaf in leaves:
-        block = coarse[leaf]
-        similarity = block @ block.T
-        alike = np.triu(similarity > SIMILARITY, 1)
+        vectors = coarse[leaf]
+        alike = np.triu(vectors @ vectors.T > SIMILARITY, 1)
         has_match = alike.any(0) | alike.any(1)
-        if has_match.any():
-            fine = signatures[leaf[has_match], _COARSE:].astype(np.float32)
-            confirmed = alike[has_match][:, has_match] & (fine @ fine.T > _FINE_SIMILARITY)
-            yield leaf[has_match], similarity[has_match][:, has_match] * confirmed
+        indices = leaf[has_match]
+        vectors = vectors[has_match]
+        fine = signatures[indices, _COARSE:].astype(np.float32)
+        for start in range(0, len(indices), _BLOCK_ROWS):
+            rows = slice(start, start + _BLOCK_ROWS)
+            similarity = vectors[rows] @ vectors[start:].T
+            confirmed = (similarity > SIMILARITY) & (fine[rows] @ fine[start:].T > _FINE_SIMILARITY)
+            yield indices[start:], similarity * np.triu(confirmed, 1)
 
 
 def similar_pairs(signatures: Array) -> dict[tuple[int, int], float]:
     """Pairs of rows (i < j) with their similarity: for each i, the MAX_MATCHES most alike."""
     partners = np.full((len(signatures), MAX_MATCHES), -1)
     similarities = np.zeros(partners.shape, np.float32)
-    for rows, block in similarity_blocks(signatures):
+    for columns, block in similarity_blocks(signatures):
+        rows = columns[: len(block)]
         # A pair that an earlier block held must not take a second place.
-        places = np.searchsorted(rows, partners[rows]).clip(max=len(rows) - 1)
-        row, column = np.nonzero(rows[places] == partners[rows])
+        places = np.searchsorted(columns, partners[rows]).clip(max=len(columns) - 1)
+        row, column = np.nonzero(columns[places] == partners[rows])
         block[row, places[row, column]] = 0
         merged = np.hstack([similarities[rows], block])
         best = np.argpartition(-merged, MAX_MATCHES - 1)[:, :MAX_MATCHES]
         kept = np.take_along_axis(partners[rows], best.clip(max=MAX_MATCHES - 1), 1)
         similarities[rows] = np.take_along_axis(merged, best, 1)
-        chosen = np.where(best < MAX_MATCHES, kept, rows[(best - MAX_MATCHES).clip(0)])
+        chosen = np.where(best < MAX_MATCHES, kept, columns[(best - MAX_MATCHES).clip(0)])
         partners[rows] = np.where(similarities[rows] > 0, chosen, -1)
     first, place = np.nonzero(similarities)
     pairs = zip(first.tolist(), partners[first, place].tolist(), strict=True)
@@ -125,11 +130,6 @@ class SignatureSet:
     def has_near_duplicate(self, signature: Array) -> bool:
         alike = np.flatnonzero(self._rows[: self._count, :_COARSE] @ signature[:_COARSE] > SIMILARITY)
         return bool((self._rows[alike, _COARSE:] @ signature[_COARSE:] > _FINE_SIMILARITY).any())
-
-
-def describe(item: Item) -> tuple[Array, str | None]:
-    scan = open_scan(item)
-    return scan_signature(scan), scan.patient
 
 
 def read_signatures(items: Sequence[Item], progress: Progress) -> Array:
@@ -160,6 +160,5 @@ def find_duplicates(
     """Pairs of paths that show the same scan, with their similarity, most alike first."""
     items = discover(source, inputs).items
     pairs = similar_pairs(read_signatures(items, progress))
-    return [
-        (items[i].name, items[j].name, pairs[i, j]) for i, j in sorted(pairs, key=lambda p: (-pairs[p], p))
-    ]
+    ranked = sorted((-similarity, i, j) for (i, j), similarity in pairs.items())
+    return [(items[i].name, items[j].name, -negated) for negated, i, j in ranked]

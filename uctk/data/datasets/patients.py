@@ -23,12 +23,14 @@ from uctk.settings import GroupSettings
 _VOLUME_PHASE = re.compile(r"(.+)_frame\d+\.nii(?:\.gz)?")
 
 
-def named_patients(names: list[str], settings: GroupSettings) -> list[str] | None:
+def named_patients(names: list[str], settings: GroupSettings, root: Path | None = None) -> list[str] | None:
     """Each path's patient by the user's table or pattern. None if there is neither."""
     if settings.groups and settings.group_pattern:
         raise UctkError("Give either groups or group-pattern, not both.")
     if settings.groups:
-        patients = read_by_path(Path(settings.groups), names, settings.group_column)
+        patients = read_by_path(
+            Path(settings.groups), names, settings.group_column, root=root, other_rows=True
+        )
     elif settings.group_pattern:
         try:
             pattern = re.compile(settings.group_pattern)
@@ -53,9 +55,8 @@ class Patients:
     def __init__(self, items: Sequence[Item], settings: GroupSettings = GroupSettings()) -> None:
         names = [item.name for item in items]
         self._one_per_patient = settings.one_per_patient
-        self._by_name: dict[str, str | None] = dict(
-            zip(names, named_patients(names, settings) or (), strict=False)
-        )
+        named = named_patients(names, settings, items[0].root if items else None)
+        self._by_name: dict[str, str | None] = dict(zip(names, named, strict=True)) if named else {}
 
     def _stated(self, item: Item, scan: Scan | None) -> str | None:
         if phase := _VOLUME_PHASE.fullmatch(item.name):
@@ -92,7 +93,9 @@ def join_groups(patients: Sequence[str], signatures: Array) -> Array:
     links = [np.array([range(count), leaders], int)]
     # Each row is linked to the first of its cluster. The frames of a clip would make millions of pairs.
     for rows, similarity in similarity_blocks(signatures):
-        cluster = csgraph.connected_components(coo_array(similarity > 0), directed=False)[1]
+        near = coo_array(similarity > 0)
+        near.resize((len(rows), len(rows)))
+        cluster = csgraph.connected_components(near, directed=False)[1]
         links.append(np.stack([rows, rows[np.unique(cluster, return_index=True)[1]][cluster]]))
     ends = np.hstack(links)
     graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(count, count))

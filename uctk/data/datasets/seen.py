@@ -13,6 +13,8 @@ from uctk.core.records import Array
 from uctk.data.datasets.duplicates import SIGNATURE_LENGTH, signature
 from uctk.data.readers.scan import Scan
 
+UNRECORDED = "unrecorded_training_images"
+"""In the provenance of a model that has also learned from images of which it has no hash."""
 HASH_BYTES = 32
 _BITS = 8 * HASH_BYTES
 _MOST_DIFFERING_BITS = 56  # A resized or recompressed copy differs in about 5, and another image in over 70.
@@ -37,7 +39,7 @@ def frame_hash(scan: Scan, pixels: Array, known_signature: Array | None = None) 
         if np.linalg.norm(structure) > 0.5:
             return np.packbits(np.einsum("ij,j", _projections(), structure) > 0).tobytes()
     # Slices of different people look alike, so only equal pixels count.
-    return hashlib.sha256(np.ascontiguousarray(pixels)).digest() if pixels.min() < pixels.max() else b""
+    return hashlib.sha256(pixels.tobytes()).digest() if pixels.min() < pixels.max() else b""
 
 
 def merge_hashes(*parts: bytes) -> bytes:

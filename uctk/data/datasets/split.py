@@ -17,9 +17,11 @@ _SIDES = {"train": False, "training": False, "val": True, "valid": True, "valida
 _SMALLEST_STRATUM = 10
 
 
-def read_split(path: Path, names: list[str], groups: Array, trained: Array | None = None) -> Array:
+def read_split(
+    path: Path, names: list[str], groups: Array, trained: Array | None = None, root: Path | None = None
+) -> Array:
     """Whether a table holds each input out. One whose group is trained on, now or earlier, is not."""
-    sides = read_by_path(path, names, "split")
+    sides = read_by_path(path, names, "split", root=root)
     if missing := [name for name in names if name not in sides]:
         raise UctkError(f"{path} gives no side for {some(missing)}. To leave files out, use --files.")
     if unknown := sorted({side for side in sides.values() if side.lower() not in _SIDES}):

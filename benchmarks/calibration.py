@@ -14,48 +14,54 @@ from uctk.data.tables import write_table
 from uctk.settings import CalibrateSettings, InputSettings, TrainSettings
 
 PARTS = dict.fromkeys(("dice", "ce", "prostate", "brain", "joint"), True)
-TESTED, CALIBRATING = 14, 10
+TESTED = 14
+CALIBRATING = 10
 
 
 def settings(options, **changes):
-    own = (
+    recipe = (
         ex.REDUCED | {"epochs": 12, "learning_rate": 2e-3}
         if options.reduced
         else {"size": (224,), "epochs": 100}
     )
-    return TrainSettings(**own | {"flips": False, "buffer_size": 0, "dropout": 0} | changes)
+    return TrainSettings(**recipe | {"mirror_passes": False, "buffer_size": 0, "dropout": 0} | changes)
 
 
 def line(name, folder):
-    found = ex.metrics(folder)
-    flags = found["flags"]
+    measured = ex.metrics(folder)
+    flags = measured["flags"]
     return {
         "Model": name,
-        "Dice": ex.reported(found, "dice"),
-        "HD95 mm": ex.reported(found, "hd95_mm", ".1f"),
-        "NLL": ex.reported(found, "nll_box"),
-        "Brier": ex.reported(found, "brier_box"),
-        "ECE": ex.reported(found, "ece_box"),
+        "Dice": ex.reported(measured, "dice"),
+        "HD95 mm": ex.reported(measured, "hd95_mm", ".1f"),
+        "NLL": ex.reported(measured, "nll_box"),
+        "Brier": ex.reported(measured, "brier_box"),
+        "ECE": ex.reported(measured, "ece_box"),
         "r": ex.figure(flags["entropy_logit_dice_r"], flags["entropy_logit_dice_r_interval"], ".2f"),
     }
 
 
 def heart(options, loss):
     """Each ACDC volume is another patient. They train, fit the temperature, or are tested."""
-    data, runs = options.data / "acdc", options.runs / "acdc"
+    data = options.data / "acdc"
+    runs = options.runs / "acdc"
     names = sorted(path.name for path in data.glob("*.nii.gz") if "_gt" not in path.name)
     test, fit, train = np.split(np.random.default_rng(0).permutation(names), [TESTED, TESTED + CALIBRATING])
     for table, sides in {"test": [[], test], "fit": [[], fit], "split": [train, fit]}.items():
         lines = [
-            {"path": n, "split": side} for side, own in zip(("train", "val"), sides, strict=True) for n in own
+            {"path": n, "split": side}
+            for side, paths in zip(("train", "val"), sides, strict=True)
+            for n in paths
         ]
         write_table(runs / f"{table}.csv", ("path", "split"), lines)
 
     def trained(name, **changes):
         split = str(runs / "split.csv")
-        own = settings(options, loss=loss, split=split, spacing=1.6 if options.reduced else 1.25, **changes)
+        recipe = settings(
+            options, loss=loss, split=split, spacing=1.6 if options.reduced else 1.25, **changes
+        )
         return ex.once(
-            runs / name, lambda out: uctk.train_model(data, out, own, inputs=InputSettings(files=split))
+            runs / name, lambda out: uctk.train_model(data, out, recipe, inputs=InputSettings(files=split))
         )
 
     def tested(name, model):
@@ -85,8 +91,8 @@ def heart(options, loss):
 
 
 def one_run(options, name, data, **changes):
-    own = settings(options, dropout=0.3, **changes)
-    return ex.once(options.runs / name, lambda out: uctk.train_model(data, out, own))
+    recipe = settings(options, dropout=0.3, **changes)
+    return ex.once(options.runs / name, lambda out: uctk.train_model(data, out, recipe))
 
 
 def prostate(options):
@@ -100,10 +106,11 @@ def prostate(options):
 
 def joint(options):
     """Both single-organ models and the joint one have the same held-out images."""
-    own, thyroid = ex.paper_1(options, buffer_size=0), options.data / "ddti"
+    recipe = ex.paper_1(options, buffer_size=0)
+    thyroid = options.data / "ddti"
     single = {
         "busi": ex.busi(options),
-        "ddti": ex.once(options.runs / "ddti", lambda out: uctk.train_model(thyroid, out, own)),
+        "ddti": ex.once(options.runs / "ddti", lambda out: uctk.train_model(thyroid, out, recipe)),
     }
     split = options.runs / "joint.csv"
     sides = [
@@ -112,9 +119,9 @@ def joint(options):
         for row in ex.rows(run / "split.csv")
     ]
     write_table(split, ("path", "split"), sides)
-    own = ex.paper_1(options, buffer_size=0, split=str(split))
+    recipe = ex.paper_1(options, buffer_size=0, split=str(split))
     both = ex.once(
-        options.runs / "joint", lambda out: uctk.train_model([*ex.lesions(options), thyroid], out, own)
+        options.runs / "joint", lambda out: uctk.train_model([*ex.lesions(options), thyroid], out, recipe)
     )
     lines = []
     for name, run in single.items():

@@ -34,14 +34,16 @@ class Sequence:
     """Runs that follow one first task."""
 
     def __init__(self, options, name="busi", **first):
-        self.options, self.name, self.changes = options, name, first
+        self.options = options
+        self.name = name
+        self.changes = first
         self.first = ex.busi(options, name, **first)
 
     def settings(self, changes):
-        own = {"learning_rate": 5e-5}
+        recipe = {"learning_rate": 5e-5}
         if self.options.reduced:
-            own = {"learning_rate": 5e-4, "epochs": 8, "passes": 4}
-        return AdaptSettings(**own | {"flips": False} | changes)
+            recipe = {"learning_rate": 5e-4, "epochs": 8, "passes": 4}
+        return AdaptSettings(**recipe | {"mirror_passes": False} | changes)
 
     def source(self, exemplars):
         """The first task with another buffer. Nothing is trained again."""
@@ -55,14 +57,10 @@ class Sequence:
 
     def thyroid(self, name, changes):
         """The run, and the folder with its results on thyroid."""
-        tn3k, settings = (
-            self.options.tn3k,
-            self.settings(changes | {"validation": 0.15} if self.options.tn3k else changes),
-        )
-        data, source = (
-            tn3k / "trainval-image" if tn3k else self.options.data / "ddti",
-            self.source(settings.selection),
-        )
+        tn3k = self.options.tn3k
+        settings = self.settings(changes | {"validation": 0.15} if tn3k else changes)
+        data = tn3k / "trainval-image" if tn3k else self.options.data / "ddti"
+        source = self.source(settings.selection)
         run = ex.once(
             self.options.runs / f"{self.name}+{name}",
             lambda out: uctk.adapt_model(source, data, out, settings),
@@ -75,10 +73,8 @@ class Sequence:
 
     def line(self, name, changes):
         before = ex.column(self.first / "validation", "dice")
-        (run, new), (plain, plain_new) = (
-            self.thyroid(name, changes),
-            self.thyroid("finetune", METHODS["finetune"]),
-        )
+        run, new = self.thyroid(name, changes)
+        plain, plain_new = self.thyroid("finetune", METHODS["finetune"])
         change, plain_change = (ex.column(r / "validation-task-1", "dice") - before for r in (run, plain))
         dice = ex.column(new, "dice")
         return {
@@ -125,9 +121,10 @@ def main():
         ex.show(
             "third", [sequence.third(name, {"method": name}) for name in ("finetune", AdaptSettings().method)]
         )
-    for rate in (0.1, 0.2, 0.3, 0.4) if "dropout" in options.parts else ():
-        own = Sequence(options, f"busi-dropout-{rate}", dropout=rate)
-        ex.show(f"dropout {rate}", [own.line("ucbound", METHODS["ucbound"])])
+    if "dropout" in options.parts:
+        for rate in (0.1, 0.2, 0.3, 0.4):
+            sequence = Sequence(options, f"busi-dropout-{rate}", dropout=rate)
+            ex.show(f"dropout {rate}", [sequence.line("ucbound", METHODS["ucbound"])])
 
 
 if __name__ == "__main__":

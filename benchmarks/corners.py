@@ -26,7 +26,8 @@ from uctk.data.shapes import Shape, ellipse
 from uctk.data.simulate import phantom
 from uctk.settings import ExportSettings
 
-IMAGES, SHAPES = 10_000, 5
+IMAGES = 10_000
+SHAPES = 5
 
 
 def frames_4k(root):
@@ -43,7 +44,9 @@ def network(root, size, classes, members):
         made = smp.Unet("resnet18", encoder_weights=None, in_channels=1, classes=classes)
         made.save_pretrained(root / f"member-{member}")
     folders = [root / f"member-{member}" for member in range(members)]
-    return uctk.export_model(folders, root / "model.onnx", ExportSettings(size=(size,), passes=2)).path
+    return uctk.export_model(
+        folders, root / "model.onnx", ExportSettings(size=(size,), passes=2 * members)
+    ).path
 
 
 @functools.cache
@@ -69,7 +72,7 @@ def runs(data, root):
     yield "one image", lambda: ["score", first]
     yield "BrEaST", lambda: ["score", breast]
     yield "BrEaST, adaptive", lambda: ["score", breast, "--adaptive"]
-    yield "BrEaST, 60 passes", lambda: ["score", breast, "--passes", 30]
+    yield "BrEaST, 60 passes", lambda: ["score", breast, "--passes", 60]
     yield "BrEaST, evaluate", lambda: ["evaluate", breast]
     yield "40 frames of 4K", lambda: ["score", frames_4k(root)]
     yield "video", lambda: ["score", data / "formats/video"]
@@ -92,9 +95,9 @@ def main(data, *wanted):
                 seconds, _ = run(name, *command(), "-o", root / "out")
                 print(f"{name}: {seconds:.2f} s", flush=True)
                 if (record := root / "out/run.json").exists():
-                    found = json.loads(record.read_bytes())
-                    stages = ", ".join(f"{stage} {s:.1f}" for stage, s in found["seconds"].items())
-                    print(f"  {sum(found['counts'].values())} rows; {stages}", flush=True)
+                    described = json.loads(record.read_bytes())
+                    stages = ", ".join(f"{stage} {s:.1f}" for stage, s in described["seconds"].items())
+                    print(f"  {sum(described['counts'].values())} rows; {stages}", flush=True)
                 shutil.rmtree(root / "last", ignore_errors=True)
                 (root / "out").rename(root / "last")
 

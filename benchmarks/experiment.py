@@ -76,8 +76,8 @@ def lesions(options):
 
 def paper_1(options, **changes):
     """The settings of the UCBound-Net paper's first task."""
-    own = REDUCED | {"epochs": 15} if options.reduced else {"learning_rate": 1e-4}
-    return TrainSettings(**own | {"flips": False, "exemplars": "entropy"} | changes)
+    recipe = REDUCED | {"epochs": 15} if options.reduced else {"learning_rate": 1e-4}
+    return TrainSettings(**recipe | {"mirror_passes": False, "exemplars": "entropy"} | changes)
 
 
 def busi(options, name="busi", **changes):
@@ -101,8 +101,8 @@ def mean(values, form=".3f"):
     return estimate(lambda i: values[i].mean(), len(values), form)
 
 
-def reported(found, name, form=".3f"):
-    return figure(found[name], found["intervals"][name], form)
+def reported(measured, name, form=".3f"):
+    return figure(measured[name], measured["intervals"][name], form)
 
 
 def show(title, lines):

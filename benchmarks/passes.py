@@ -12,7 +12,8 @@ import uctk
 from uctk.core.parallel import Timer
 from uctk.metrics.ranking import DIRECTIONS, auroc, excess_aurc
 
-MIN_DICE, ROUNDS = 0.7, 100
+MIN_DICE = 0.7
+ROUNDS = 100
 
 
 def models(options):
@@ -27,7 +28,7 @@ def models(options):
         "skips x10": skips / "model.onnx",
         "segnet x10": segnet / "model.onnx",
         "flips": ex.export(first / "flips.onnx", first, dropout=0, flips=True),
-        "flips, bottleneck x5": ex.export(first / "flips-5.onnx", first, passes=5, flips=True),
+        "flips, bottleneck x5": ex.export(first / "flips-5.onnx", first, passes=10, flips=True),
         "ensemble of 3": ex.export(first / "three.onnx", members, dropout=0),
     }
 
@@ -39,7 +40,8 @@ def confidence(folder, score):
 
 
 def line(name, folder):
-    dice, entropy = ex.column(folder, "dice"), confidence(folder, "segment_entropy")
+    dice = ex.column(folder, "dice")
+    entropy = confidence(folder, "segment_entropy")
     pairwise = confidence(folder, "pairwise_dice")
     return {
         "Passes": name,
@@ -50,8 +52,9 @@ def line(name, folder):
     }
 
 
-def cost(found):
-    loaded, timer = {name: uctk.load(path) for name, path in found.items()}, Timer()
+def cost(paths):
+    loaded = {name: uctk.load(path) for name, path in paths.items()}
+    timer = Timer()
     image = np.zeros(loaded["one pass"].spec.size, np.uint8)
     for _ in range(ROUNDS):
         for name, model in loaded.items():
@@ -62,16 +65,17 @@ def cost(found):
 
 def main():
     options = ex.arguments(__doc__, {"flags": True, "cost": True})
-    found = models(options)
+    paths = models(options)
     held_out = ex.busi(options) / "validation" / "scores.csv"
-    for data, files in {"busi": held_out, "breast": None}.items() if "flags" in options.parts else ():
+    sets = {"busi": held_out, "breast": None} if "flags" in options.parts else {}
+    for data, files in sets.items():
         folders = {
             name: ex.evaluate(options.runs / "passes" / data / name, options.data / data, path, files=files)
-            for name, path in found.items()
+            for name, path in paths.items()
         }
         ex.show(data, [line(*entry) for entry in folders.items()])
     if "cost" in options.parts:
-        cost(found)
+        cost(paths)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,9 @@ from uctk.data.augment import augment
 from uctk.data.datasets.duplicates import similar_pairs
 from uctk.nn.graph import rewritten
 from uctk.settings import AdaptSettings, InputSettings, TrainSettings
-from uctk.train import run
-from uctk.train.data import Batches, load_dataset
+from uctk.train import networks
+from uctk.train.batches import Batches
+from uctk.train.dataset import load_dataset
 from uctk.train.loop import Trainer
 from uctk.train.ucbound import Continual
 
@@ -56,14 +57,14 @@ class WholePasses(torch.nn.Module):
         super().__init__()
         self.network, self.random_masks = network, network.random_masks
 
-    def forward(self, images, keep):
-        return self.network(images.repeat(len(keep), 1, 1, 1), keep.flatten(0, 1)[None])
+    def forward(self, images, dropout_masks):
+        return self.network(images.repeat(len(dropout_masks), 1, 1, 1), dropout_masks.flatten(0, 1)[None])
 
 
 def continual_step(data, spec) -> None:
     """Two new images and one exemplar: a full batch of whole passes does not fit in memory."""
     settings, timer = AdaptSettings(method="ucbound", replay_batch=1, device="cpu"), Timer()
-    network, frames = run.new_network(spec, "none"), np.array(data.frames[:3])
+    network, frames = networks.new_network(spec, "none"), np.array(data.frames[:3])
     plain = [WholePasses(copy.deepcopy(network).to(memory_format=torch.channels_last)) for _ in range(2)]
     pairs = {"whole passes": (plain[0], plain[1].eval()), "shared encoder": (network, rewritten(network))}
     trainers = {
@@ -81,8 +82,8 @@ def continual_step(data, spec) -> None:
 def main(folder: str) -> None:
     settings, timer = TrainSettings(device="cpu"), Timer()
     data = load_dataset([folder], (), settings, InputSettings(unpaired="skip"), silent)
-    spec, batches = run.describe(data, settings), Batches(data, np.arange(IMAGES), settings, 0)
-    trainer = Trainer(run.new_network(spec, "none"), run.objective(spec, settings, data), settings)
+    spec, batches = networks.describe(data, settings), Batches(data, np.arange(IMAGES), settings, 0)
+    trainer = Trainer(networks.new_network(spec, "none"), networks.objective(spec, settings, data), settings)
     methods = {
         "plain": plain_loop(torch.tensor(data.frames[:IMAGES]), settings),
         "uctk": lambda: trainer.epoch(batches, 0, silent),

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.support import cli, small_phantom
+from uctk.core.records import IGNORE
 from uctk.data import augment
 
 IMAGE, MASK = small_phantom(1)
@@ -49,3 +52,22 @@ def test_the_contact_sheet_shows_a_folder(phantoms, tmp_path):
     cli("augmentations", phantoms, "-o", tmp_path / "sheet.png")
     assert np.asarray(Image.open(tmp_path / "sheet.png")).std() > 20
     assert "also an input" in cli("augmentations", phantoms, "-o", phantoms / "p1.png", code=2)
+
+
+@pytest.mark.parametrize("name", ["basic", "scanner"])
+def test_without_flips_left_stays_left_and_ignored_stays_ignored(name):
+    labels = np.zeros((64, 64), np.uint8)
+    labels[16:30, 14:28], labels[16:30, 36:50], labels[36:48, 20:44] = 1, 2, IGNORE
+    swaps = {True: 0, False: 0}
+    for flips, seed in itertools.product(swaps, range(60)):
+        moved = augment.augment(labels[..., None], labels, [name], np.random.default_rng(seed), flips)[1]
+        assert set(np.unique(moved)) == {0, 1, 2, IGNORE}
+        left, right, below = (np.argwhere(moved == label).mean(0) for label in (1, 2, IGNORE))
+        swaps[flips] += left[1] > right[1] or left[0] > below[0]
+    assert swaps[False] == 0 and swaps[True] > 20
+
+
+def test_ignored_pixels_are_no_faint_target():
+    image = IMAGE[..., None]
+    faint = augment.faint_target(image, np.full_like(MASK, IGNORE), np.random.default_rng(0))[0]
+    assert (faint == image).all()

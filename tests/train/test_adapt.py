@@ -10,15 +10,26 @@ from scipy import special, stats
 
 import uctk
 from tests.support import cli, save, small_phantom, table
+from uctk.core.records import IGNORE
+from uctk.data.datasets.item import Item
 from uctk.nn.checkpoint import load_trained
 from uctk.nn.graph import rewritten
-from uctk.settings import AdaptSettings
-from uctk.train import buffer, ucbound
+from uctk.settings import AdaptSettings, TrainSettings
+from uctk.train import exemplars, ucbound
+from uctk.train.buffer import ReplayBuffer
+from uctk.train.dataset import Dataset
 from uctk.train.losses import one_hot, segmentation_loss
+from uctk.train.tasks import Lineage
 
 RNG = np.random.default_rng(0)
 PASSES, TEACHER = RNG.normal(0, 2, (3, 2, 4, 5)), RNG.normal(0, 2, (3, 2, 4, 5))
 TRUTH = RNG.integers(2, size=(2, 4, 5))
+
+
+def buffer_of(run):
+    buffer = ReplayBuffer.read(run)
+    buffer.load(Lineage.read(run).tasks, TrainSettings(size=(64,), classes=("lesion",)), ())
+    return buffer
 
 
 def equation_1(passes):
@@ -62,7 +73,7 @@ def test_the_equations_and_their_gradients(expected, two_classes):
 
 def test_equation_2_weighs_its_terms_and_the_teacher_stays_frozen(trained):
     spec, (student,) = load_trained(trained)
-    teacher, frames = rewritten(student), buffer.ReplayBuffer.read(trained).frames
+    teacher, frames = rewritten(student), buffer_of(trained).frames
     with torch.no_grad():
         student.model.segmentation_head[0].bias += 1
     before, batch = [value.clone() for value in teacher.state_dict().values()], torch.tensor(frames[:2])
@@ -90,30 +101,46 @@ def test_equation_2_weighs_its_terms_and_the_teacher_stays_frozen(trained):
 
 
 def test_the_buffer_is_ranked_by_entropy_and_shared_among_tasks(trained):
-    first, (network,) = buffer.ReplayBuffer.read(trained), load_trained(trained)[1]
+    first, (network,) = buffer_of(trained), load_trained(trained)[1]
     whole, edge = (
-        buffer.uncertainties(network, first.frames, np.arange(48), None, near) for near in (False, True)
+        exemplars.uncertainties(network, first.frames, np.arange(48), None, near) for near in (False, True)
     )
-    assert len(first.task) == 48 and stats.spearmanr(-whole, np.arange(48)).statistic > 0.9
+    assert len(first.frames) == 48 and stats.spearmanr(-whole, np.arange(48)).statistic > 0.9
     assert edge.mean() > 3 * whole.mean()
-    shared = first.extended(first.frames[:3], 1, 10).extended(first.frames, 2, 12)
-    assert np.bincount(shared.task).tolist() == [5, 3, 4] and (shared.frames[:5] == first.frames[:5]).all()
+    new = Dataset([Item(trained, "a.png")], ~first.frames, np.zeros(48, int), None, frame_indices=range(48))
+    shared = first.extended(new, range(3), 1, 10).extended(new, range(48), 2, 12)
+    assert np.bincount([exemplar.task for exemplar in shared.exemplars]).tolist() == [5, 3, 4]
+    assert (shared.frames[:5] == first.frames[:5]).all()
+
+
+def test_ignored_pixels_get_no_weight_in_distillation_or_the_regulariser():
+    torch.manual_seed(0)
+    logits, labels, entropy = torch.randn(2, 1, 4, 6), torch.randint(2, (2, 4, 6)), torch.rand(2, 4, 6)
+    labels[..., 4:] = IGNORE
+    target = one_hot(labels, 2)
+    weights = ucbound.boundary_weights(entropy, 10, target.sum(1))
+    torch.testing.assert_close(weights[..., :4], ucbound.boundary_weights(entropy[..., :4].clone(), 10))
+    assert not weights[..., 4:].any()
+    torch.testing.assert_close(
+        ucbound.calibration_loss(logits, target, entropy),
+        ucbound.calibration_loss(logits[..., :4], target[..., :4], entropy[..., :4]),
+    )
 
 
 def test_herding_keeps_the_mean():
     vectors = RNG.normal(size=(200, 5))
-    taken = buffer.herd(vectors, 20)
+    taken = exemplars.herd(vectors, 20)
     errors = [np.linalg.norm(vectors[rows].mean(0) - vectors.mean(0)) for rows in (taken, range(20))]
     assert len(set(taken)) == 20 and errors[0] < errors[1] / 3
 
 
 def test_frozen_batchnorm_distilled_exemplars_and_averaged_weights(trained):
-    (student,), frames = load_trained(trained)[1], buffer.ReplayBuffer.read(trained).frames
+    (student,), frames = load_trained(trained)[1], buffer_of(trained).frames
     old, batch = copy.deepcopy(student.state_dict()), torch.tensor(frames[:2])
     settings = AdaptSettings(augment=("none",), batchnorm="frozen", replay_distillation=1, old_share=0.25)
 
-    def loss(exemplars):
-        objective = ucbound.Continual(settings, 2, 0, rewritten(student), exemplars)
+    def loss(replayed):
+        objective = ucbound.Continual(settings, 2, 0, rewritten(student), replayed)
         return objective(student.train(), batch[:, :1], batch[:, 1]).item()
 
     unlabelled = frames[2:3] * np.uint8([1, 0])[:, None, None]

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 import tomllib
@@ -10,12 +11,16 @@ from msgspec.structs import replace
 
 import uctk
 from tests.support import ENCODER, TINY, cli, random_smp, save, small_phantom, table, write_phantoms
+from uctk.core.ownership import OwnedFolder
 from uctk.core.parallel import silent
+from uctk.core.records import IGNORE
 from uctk.nn import network
 from uctk.nn.checkpoint import read_tensors
 from uctk.nn.passes import probabilities
 from uctk.settings import InputSettings, TrainSettings
-from uctk.train import data, loop, losses, run, split
+from uctk.train import batches, loop, losses, networks, split
+from uctk.train.dataset import Dataset, load_dataset
+from uctk.train.members import train_member
 
 QUICK = TrainSettings(
     **TINY, size=(64,), epochs=3, batch_size=4, augment=("basic", "ultrasound", "scanner"), device="cpu"
@@ -23,7 +28,16 @@ QUICK = TrainSettings(
 
 
 def dataset(*folders, settings=QUICK):
-    return data.load_dataset(folders, (), settings, InputSettings(), silent)
+    return load_dataset(folders, (), settings, InputSettings(), silent)
+
+
+def fit(folder, loaded, settings, progress=silent):
+    """The weights of one member that is trained on all but the first four images."""
+    spec = networks.describe(loaded, settings)
+    start = networks.first_start(spec, settings, loaded, 0)
+    with OwnedFolder(folder) as owned:
+        train_member(owned, 0, start, spec, loaded, np.arange(12) < 4, settings, progress)
+    return read_tensors(folder / "checkpoint.safetensors")[0]
 
 
 def test_a_run_learns_and_leaves_its_records(trained):
@@ -38,25 +52,40 @@ def test_a_run_learns_and_leaves_its_records(trained):
     ).missing_keys
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(phantoms, tmp_path):
+def stop_in_the_third_epoch(step, done, total):
+    if done == 5:
+        raise KeyboardInterrupt
+
+
+def cut_short(content):
+    return content[: len(content) // 2]
+
+
+def zero_some_weights(content):
+    return content[: len(content) // 2] + bytes(4096) + content[len(content) // 2 + 4096 :]
+
+
+@pytest.mark.parametrize(("damage", "steps_left"), [(bytes, 2), (cut_short, 6), (zero_some_weights, 6)])
+def test_a_stopped_run_resumes_to_the_same_weights(phantoms, tmp_path, damage, steps_left):
     loaded, steps = dataset(phantoms), []
-    held, spec = np.arange(12) < 4, run.describe(loaded, QUICK)
-
-    def stop(step, done, total):
-        steps.append(done)
-        if steps == [1, 2, 3, 4, 5]:
-            raise KeyboardInterrupt
-
     with pytest.raises(KeyboardInterrupt):
-        run.train_member(
-            tmp_path / "a", 0, run.first_start(spec, QUICK, loaded, 0), spec, loaded, held, QUICK, stop
-        )
-    for name, progress in (("a", stop), ("b", silent)):
-        run.train_member(
-            tmp_path / name, 0, run.first_start(spec, QUICK, loaded, 0), spec, loaded, held, QUICK, progress
-        )
-    a, b = (read_tensors(tmp_path / name / "checkpoint.safetensors")[0] for name in "ab")
-    assert steps[5:] == [5, 6] and all(torch.equal(a[key], b[key]) for key in a)
+        fit(tmp_path / "a", loaded, QUICK, stop_in_the_third_epoch)
+    state = tmp_path / "a/.uctk/member-1.pt"
+    state.write_bytes(damage(state.read_bytes()))
+    a = fit(tmp_path / "a", loaded, QUICK, lambda step, done, total: steps.append(done))
+    b = fit(tmp_path / "b", loaded, QUICK)
+    assert steps == list(range(7 - steps_left, 7)) and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def test_a_run_that_began_without_fp16_resumes_with_it(phantoms, tmp_path, monkeypatch):
+    loaded, steps = dataset(phantoms), []
+    monkeypatch.setattr(loop, "half_type", lambda device: None)
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, loaded, QUICK, stop_in_the_third_epoch)
+    monkeypatch.setattr(loop, "half_type", lambda device: torch.float16)
+    monkeypatch.setattr(loop.Trainer, "_autocast", lambda self: contextlib.nullcontext())
+    fit(tmp_path, loaded, QUICK, lambda step, done, total: steps.append(done))
+    assert steps == [5, 6]
 
 
 def test_an_ensemble_is_distilled_from_two_datasets_with_a_settings_file(trained, tmp_path):
@@ -142,11 +171,11 @@ def test_encoder_weights_load_from_a_classifiers_file(phantoms, tmp_path):
 
     classifier = timm.create_model("test_convnext").state_dict()
     torch.save(classifier, tmp_path / "w.pth")
-    spec = run.describe(dataset(phantoms), replace(QUICK, encoder="tu-test_convnext"))
-    encoder = run.new_network(spec, str(tmp_path / "w.pth")).model.encoder.model
+    spec = networks.describe(dataset(phantoms), replace(QUICK, encoder="tu-test_convnext"))
+    encoder = networks.new_network(spec, str(tmp_path / "w.pth")).model.encoder.model
     torch.testing.assert_close(encoder.stem_0.weight, classifier["stem.0.weight"].sum(1, keepdim=True))
     with pytest.raises(uctk.UctkError, match="does not fit"):
-        run.new_network(run.describe(dataset(phantoms), QUICK), str(tmp_path / "w.pth"))
+        networks.new_network(networks.describe(dataset(phantoms), QUICK), str(tmp_path / "w.pth"))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -171,10 +200,10 @@ def test_a_typed_split_is_followed_except_where_it_leaks(phantoms, tmp_path):
 def test_rare_classes_are_drawn_more_and_empty_frames_are_kept():
     areas = np.array([[9, 7, 0]] * 16 + [[15, 0, 1]] + [[16, 0, 0]] * 4)
     frames = np.arange(21, dtype=np.uint8)[:, None, None, None] * np.ones((2, 4, 4), np.uint8)
-    batches = data.Batches(
-        data.Dataset([], frames, np.arange(21), areas), np.arange(21), replace(QUICK, augment=("none",)), 0
+    drawer = batches.Batches(
+        Dataset([], frames, np.arange(21), areas), np.arange(21), replace(QUICK, augment=("none",)), 0
     )
-    drawn = np.bincount(np.concatenate(list(batches.epoch(0, 1)))[:, 0, 0, 0])
+    drawn = np.bincount(np.concatenate(list(drawer.epoch(0, 1)))[:, 0, 0, 0])
     assert drawn.tolist() == [1] * 16 + [4] + [1] * 4
 
 
@@ -182,7 +211,7 @@ def test_rare_classes_are_drawn_more_and_empty_frames_are_kept():
 def test_a_new_network_expects_each_class_as_often_as_the_masks_show_it(phantoms, unseen):
     settings, loaded = QUICK, dataset(phantoms)
     loaded.areas = np.pad(loaded.areas, ((0, 0), (0, unseen)))
-    made, _ = run.first_start(run.describe(loaded, settings), settings, loaded, 0)(False)
+    made, _ = networks.first_start(networks.describe(loaded, settings), settings, loaded, 0)(False)
     expected = probabilities(made.model.segmentation_head[0].bias[None, :, None, None]).ravel().tolist()
     assert expected[1] == pytest.approx(loaded.frames[:, -1].mean(), rel=0.01) and min(expected) > 1e-4
 
@@ -195,19 +224,16 @@ def test_the_best_epoch_can_be_kept(phantoms, tmp_path, monkeypatch):
         return {"val_loss": 0, "val_dice": (0.1, 0.9, 0.5)[len(seen) - 1]}
 
     monkeypatch.setattr(loop.Trainer, "validate", validate)
-    spec = run.describe(loaded, settings)
-    start = run.first_start(spec, settings, loaded, 0)
-    run.train_member(tmp_path, 0, start, spec, loaded, np.arange(12) < 4, settings, silent)
-    kept = read_tensors(tmp_path / "checkpoint.safetensors")[0]["segmentation_head.0.weight"]
+    kept = fit(tmp_path, loaded, settings)["segmentation_head.0.weight"]
     assert [torch.equal(kept, weights) for weights in seen] == [False, True, False]
 
 
 def test_only_the_gate_learns_from_images_that_show_nothing(phantoms):
     settings, loaded = replace(QUICK, gate=True), dataset(phantoms)
     with pytest.raises(uctk.UctkError, match="some images that do not show it"):
-        run.describe(loaded, settings)
+        networks.describe(loaded, settings)
     loaded.areas[0, 1] = 0
-    made, objective = run.first_start(run.describe(loaded, settings), settings, loaded, 0)(False)
+    made, objective = networks.first_start(networks.describe(loaded, settings), settings, loaded, 0)(False)
     images = torch.tensor(loaded.frames[:2, :1])
     objective(made.train(), images, torch.zeros(2, 64, 64)).backward()
     assert made.model.segmentation_head[0].weight.grad is None
@@ -233,3 +259,18 @@ def test_losses_match_their_definitions():
 @pytest.mark.gpu
 def test_training_on_cuda(phantoms, tmp_path):
     assert uctk.train_model(phantoms, tmp_path, replace(QUICK, device="cuda")).metrics["rows"] > 0
+
+
+@pytest.mark.parametrize("kind", ["ce", "dice"])
+def test_ignored_pixels_are_as_if_they_were_not_there(kind):
+    torch.manual_seed(0)
+    logits, labels = torch.randn(2, 3, 8, 8, requires_grad=True), torch.randint(3, (2, 8, 8))
+    labels[..., 5:] = IGNORE
+    target = losses.softened(losses.one_hot(labels, 3), torch.randn(2, 3, 8, 8).softmax(1), 0.5)
+    loss = losses.segmentation_loss(logits, target, kind)
+    assert loss.item() == pytest.approx(
+        losses.segmentation_loss(logits[..., :5], target[..., :5], kind).item()
+    )
+    loss.backward()
+    assert logits.grad[..., :5].all() and not logits.grad[..., 5:].any()
+    assert losses.shows_a_class(torch.tensor([[[0, IGNORE]], [[2, IGNORE]]])).tolist() == [False, True]

@@ -8,12 +8,8 @@ import click
 from uctk.cli import options
 from uctk.cli.console import Bar, say, say_table
 from uctk.cli.scoring import finish
-from uctk.settings import (
-    AdaptSettings,
-    GroupSettings,
-    InputSettings,
-    TrainSettings,
-)
+from uctk.core.errors import some
+from uctk.settings import AdaptSettings, GroupSettings, InputSettings, TrainSettings
 
 
 def _learning(command: options.Command) -> options.Command:
@@ -30,7 +26,7 @@ def _learning(command: options.Command) -> options.Command:
     return command
 
 
-@click.command()
+@click.command(cls=options.Grouped, first=("output", "masks", "group_pattern", "epochs", "size"))
 @_learning
 @options.settings(settings=TrainSettings, inputs=InputSettings, groups=GroupSettings)
 def train(**arguments: Any) -> None:
@@ -41,11 +37,18 @@ def train(**arguments: Any) -> None:
     from uctk.train.pipeline import train_model
 
     summary = train_model(**arguments, progress=Bar())
-    say(f"Wrote {arguments['output'] / 'model.onnx'}. On the held-out data:")
+    model = arguments["output"] / "model.onnx"
+    if (summary.metrics or {})["not_held_out"]:
+        say(
+            f"Wrote {model}. The earlier weights do not record their training images, so none of these "
+            "counts as unseen; --split can name those that are. On images that they may have been trained on:"
+        )
+    else:
+        say(f"Wrote {model}. On the held-out data:")
     finish(summary)
 
 
-@click.command()
+@click.command(cls=options.Grouped, first=("output", "masks", "group_pattern", "epochs", "method"))
 @click.argument("source", metavar="RUN", type=options.PATH)
 @_learning
 @options.settings(settings=AdaptSettings, inputs=InputSettings, groups=GroupSettings)
@@ -60,6 +63,8 @@ def adapt(**arguments: Any) -> None:
         ("", "backward transfer", "average Dice"),
         [("now", metrics["backward_transfer"], metrics["average_dice"])],
     )
+    if metrics["not_held_out"]:
+        say(f"The model may have been trained on the images that measure {some(metrics['not_held_out'])}.")
     say(f"Wrote {arguments['output'] / 'model.onnx'}. Any earlier calibration does not carry over.")
     finish(summary)
 

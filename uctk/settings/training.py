@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from uctk.core.spec import DropoutSites
+from uctk.core.spec import CLAHE_LIMIT, DropoutSites, Normalise, Preprocessing, Resize
 from uctk.settings.base import (
     DEFAULT_DROPOUT,
     DEFAULT_PASSES,
@@ -28,12 +28,26 @@ Augmentations = Annotated[
 ]
 Keep = Annotated[Literal["last", "best"], "The epoch whose weights are kept. `best` flatters validation."]
 BufferSize = Annotated[
-    int, Meta(ge=0), "Training images kept in RUN/buffer.npz for `uctk adapt`. 0 keeps none."
+    int, Meta(ge=0), "Training images named in RUN/buffer.json, for `uctk adapt` to replay. 0 names none."
 ]
+
+
+def _under(heading: str, *names: str) -> dict[str, str]:
+    return dict.fromkeys(names, heading)
+
+
+_FIT_HEADINGS = (
+    _under("Augmentation", "augment", "flips", "mirror_passes", "balance")
+    | _under("The split", "validation", "split")
+    | _under("The replay buffer", "buffer_size", "buffer_images", "exemplars", "old_data")
+)
 
 
 class FitSettings(Settings, frozen=True):
     """What `train` and `adapt` share."""
+
+    heading = "Fitting"
+    headings = _FIT_HEADINGS
 
     loss: Annotated[Literal["ce+dice", "ce", "dice"], "Training loss."] = "ce+dice"
     epochs: Annotated[Count, "Passes over the training set."] = 30
@@ -43,7 +57,9 @@ class FitSettings(Settings, frozen=True):
     weight_decay: Annotated[NonNegative, "AdamW's weight decay."] = 1e-4
     augment: Augmentations = ("basic",)
     keep: Keep = "last"
-    flips: Annotated[bool, "Mirror half of the exported model's passes, if training mirrors images."] = True
+    flips: Annotated[
+        bool, "Mirror images, in training and in the model's passes. Off if a class is named left or right."
+    ] = True
     balance: Annotated[bool, "Draw images of rare classes more often."] = True
     validation: Annotated[Fraction, "Share of the data that is held out."] = 0.2
     split: Annotated[str | None, "A table with columns `path` and `split` (train or val)."] = None
@@ -55,6 +71,10 @@ class FitSettings(Settings, frozen=True):
         Literal["entropy", "boundary", "typical", "random"] | None,
         "How they are chosen. Default: at random, or by entropy for --method ucbound.",
     ] = None
+    buffer_images: Annotated[
+        bool, "Also copy them, which are patient images, into RUN/buffer.npz, for use away from the data."
+    ] = False
+    mirror_passes: Annotated[bool, "Mirror half of the model's passes, if training mirrors images."] = True
 
     @property
     def selection(self) -> str:
@@ -64,13 +84,22 @@ class FitSettings(Settings, frozen=True):
 class TrainSettings(FitSettings, frozen=True):
     """The default network is that of the UCBound-Net paper."""
 
+    headings = (
+        _FIT_HEADINGS
+        | _under("The network", "arch", "encoder", "encoder_weights", "decoder_channels", "classes", "gate")
+        | _under("The network", "dropout", "dropout_sites", "members", "init", "teacher")
+        | _under(
+            "Preprocessing", "size", "spacing", "channels", "resize", "antialias", "pad", "clahe", "normalise"
+        )
+    )
+
     arch: Annotated[str, "smp architecture."] = "unet"
     encoder: Annotated[str, "smp encoder name."] = "tu-efficientnet_b2"
     encoder_weights: Annotated[str, "`imagenet` (a download), `none`, or a file of encoder weights."] = (
         "imagenet"
     )
     decoder_channels: Annotated[tuple[Count, ...] | None, "Widths of a U-Net's decoder."] = None
-    size: Annotated[Size, "Model grid: N or HEIGHT,WIDTH."] = (DEFAULT_SIZE,)
+    size: Annotated[Size, "Input size: N or HEIGHT,WIDTH."] = (DEFAULT_SIZE,)
     spacing: Annotated[
         Positive | None, "Resample scans of known spacing to this many mm, then crop or pad."
     ] = None
@@ -81,9 +110,28 @@ class TrainSettings(FitSettings, frozen=True):
     dropout: Annotated[Rate, "Channel dropout rate."] = DEFAULT_DROPOUT
     dropout_sites: Annotated[DropoutSites, "Where dropout acts."] = "bottleneck"
     init: Annotated[str | None, "A run or checkpoint of the same network, to start from."] = None
-    gate: Annotated[bool, "Learn whether there is a lesion apart from where it is. For one class."] = False
+    gate: Annotated[bool, "Add a presence head, which learns whether there is a lesion. For one class."] = (
+        False
+    )
     teacher: Annotated[str | None, "A run or checkpoint to distil from."] = None
     members: Annotated[Count, "Networks in the ensemble."] = 1
+    resize: Annotated[Resize, "The filter that brings images to the input size."] = "area"
+    antialias: Annotated[bool, "Widen that filter when it shrinks an image, as Pillow does."] = False
+    pad: Annotated[bool, "Keep the aspect ratio, and pad with black."] = False
+    clahe: Annotated[bool, "Equalise local contrast."] = False
+    normalise: Annotated[Normalise, "ImageNet's mean and std (fixed), or each image's own statistics."] = (
+        "fixed"
+    )
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(
+            resize=self.resize,
+            antialias=self.antialias,
+            pad="centre" if self.pad else "none",
+            clahe=CLAHE_LIMIT if self.clahe else 0,
+            normalise=self.normalise,
+        )
 
 
 class Terms(typing.NamedTuple):
@@ -105,6 +153,13 @@ METHODS = {
 class AdaptSettings(FitSettings, frozen=True):
     """The weights, temperature and sharpening are the UCBound-Net paper's."""
 
+    headings = (
+        _FIT_HEADINGS
+        | _under("The method", "method", "distillation", "regulariser", "replay", "batchnorm", "old_share")
+        | _under("The method", "distillation_weight", "regulariser_weight", "replay_weight", "replay_batch")
+        | _under("The method", "replay_distillation", "temperature", "sharpening", "passes")
+    )
+
     learning_rate: Annotated[Positive, "AdamW's peak rate: half that of a first task."] = 3e-4
     method: Annotated[Literal["ucbound", "lwf", "replay", "finetune"], "Presets the next three."] = "replay"
     distillation: Annotated[
@@ -124,6 +179,7 @@ class AdaptSettings(FitSettings, frozen=True):
     temperature: Annotated[Positive, "Softens both models' logits in distillation."] = 4.0
     sharpening: Annotated[NonNegative, "Multiplies the entropy before its softmax over pixels."] = 10.0
     passes: Annotated[Passes, "Dropout passes behind each entropy."] = DEFAULT_PASSES
+    old_data: Annotated[tuple[str, ...], "The folders of earlier tasks' data, if they have moved."] = ()
 
     @property
     def terms(self) -> Terms:

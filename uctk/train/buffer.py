@@ -1,111 +1,161 @@
-"""The exemplar buffer. It holds patient images, so it is a file of its own and never part of a model."""
+"""The replay buffer: names and hashes of exemplars, which `adapt` reads again from the old data.
 
+Patient images are stored only on request, in a file of their own that is never part of a model.
+"""
+
+import hashlib
+import logging
 import zipfile
-from dataclasses import dataclass
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import numpy as np
-import torch
-from torch.nn.functional import max_pool2d
 
-from uctk.core.errors import UctkError, first_line
-from uctk.core.files import atomic
+from uctk.core.errors import InputError, UctkError, first_line
+from uctk.core.ownership import OwnedFolder
 from uctk.core.records import Array
-from uctk.nn.graph import features
-from uctk.nn.network import Network
-from uctk.train.data import Dataset
-from uctk.train.ucbound import predictive_entropy
+from uctk.core.versions import Record, check_version
+from uctk.data.datasets.masks import LabelDecoder
+from uctk.settings import InputSettings, TrainSettings
+from uctk.train.dataset import Dataset, load_item
+from uctk.train.folder import FORMAT_VERSION, read_record
+from uctk.train.tasks import StoredItem, Task, stored_item
 
-FILE = "buffer.npz"
-FORMAT_VERSION = 1
-_BOUNDARY_RADIUS = 2
+log = logging.getLogger(__name__)
+
+NAMES_FILE = "buffer.json"
+IMAGES_FILE = "buffer.npz"
+_IMAGES_FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
+class Exemplar(Record, frozen=True, omit_defaults=True):
+    task: int
+    """It counts from 0."""
+    sha256: str
+    """Of its image at the model's input size. Its labels may be corrected later."""
+    item: StoredItem | None = None
+    frame: int = 0
+    images_file: str | None = None
+    """For one from the first release, whose name is not known: the buffer.npz that holds it."""
+
+
+class _NamesFile(Record, frozen=True):
+    format_version: int
+    exemplars: list[Exemplar]
+
+
+def _digest(frame: Array) -> str:
+    return hashlib.sha256(frame[:-1].tobytes()).hexdigest()
+
+
+def _read_images(path: Path) -> tuple[Array, Array]:
+    """The frames, and the task of each."""
+    try:
+        with np.load(path) as stored:
+            check_version(int(stored["format_version"]), _IMAGES_FORMAT_VERSION, path)
+            return stored["frames"], stored["task"]
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UctkError(f"{path} is damaged: {first_line(error)}") from error
+
+
+@dataclass
 class ReplayBuffer:
-    frames: Array
-    """As in a Dataset. Within a task, the most wanted come first."""
-    task: Array
+    exemplars: list[Exemplar] = field(default_factory=list)
+    """By task, and within a task the most wanted first."""
+    loaded: dict[str, Array] = field(default_factory=dict)
+    """The frames that are in memory, by their hash."""
 
-    def extended(self, frames: Array, task: int, size: int) -> "ReplayBuffer":
+    @staticmethod
+    def read(run: Path) -> "ReplayBuffer":
+        """Empty if the run has none."""
+        buffer = ReplayBuffer()
+        if (run / IMAGES_FILE).exists():
+            frames, tasks = _read_images(run / IMAGES_FILE)
+            for frame, task in zip(frames, tasks.tolist(), strict=True):
+                buffer.loaded[_digest(frame)] = frame
+                buffer.exemplars.append(
+                    Exemplar(task, _digest(frame), images_file=str(run.absolute() / IMAGES_FILE))
+                )
+        if (run / NAMES_FILE).exists():
+            remedy = "Delete it, and run the command that made the run again."
+            buffer.exemplars = read_record(run / NAMES_FILE, _NamesFile, remedy).exemplars
+        return buffer
+
+    @property
+    def frames(self) -> Array:
+        """Those that are loaded, as in a Dataset."""
+        return np.array([self.loaded[e.sha256] for e in self.exemplars if e.sha256 in self.loaded])
+
+    def _load_input(
+        self, exemplars: list[Exemplar], task: Task, settings: TrainSettings, other_roots: Sequence[str]
+    ) -> None:
+        first = exemplars[0]
+        frames: Sequence[Array] = []
+        if first.images_file and Path(first.images_file).exists():
+            frames = list(_read_images(Path(first.images_file))[0])
+        elif first.item and (item := task.locate(first.item, other_roots)):
+            inputs = InputSettings(**task.inputs)
+            decoder = LabelDecoder.of(settings.classes or (), inputs)
+            try:
+                loaded = load_item(item, settings, decoder, inputs.stride, {e.frame for e in exemplars})
+            except InputError:
+                return
+            frames = list(loaded.frames.values())
+        self.loaded |= {_digest(frame): frame for frame in frames}
+
+    def load(self, tasks: Sequence[Task], settings: TrainSettings, other_roots: Sequence[str]) -> None:
+        """Read the exemplars from the old data. A task may lose a few, but not all."""
+        by_input = defaultdict(list)
+        for exemplar in self.exemplars:
+            if exemplar.sha256 not in self.loaded:
+                name = exemplar.item["name"] if exemplar.item else exemplar.images_file
+                by_input[exemplar.task, name].append(exemplar)
+        for (number, _), exemplars in by_input.items():
+            self._load_input(exemplars, tasks[number], settings, other_roots)
+        for number, task in enumerate(tasks):
+            wanted = [exemplar for exemplar in self.exemplars if exemplar.task == number]
+            lost = [exemplar for exemplar in wanted if exemplar.sha256 not in self.loaded]
+            if not lost:
+                continue
+            finding = (
+                f"{len(lost)} of the {len(wanted)} exemplars of {task.name} are changed, or no longer in "
+                f"{lost[0].images_file or task.root}"
+            )
+            if len(lost) == len(wanted):
+                raise UctkError(
+                    f"{finding}. Say where that folder is now with --old-data, or use --method lwf."
+                )
+            log.warning("%s. The others are replayed.", finding)
+
+    def extended(self, data: Dataset, rows: Array, task: int, size: int) -> "ReplayBuffer":
         """With a new task's exemplars, and cut to `size` by taking from each task in turn."""
-        tasks = np.hstack([self.task, np.full(len(frames), task)])
+        exemplars = list(self.exemplars)
+        loaded = dict(self.loaded)
+        for row in rows:
+            frame = np.array(data.frames[row])
+            loaded[_digest(frame)] = frame
+            item = stored_item(data.items[data.owner[row]])
+            exemplars.append(Exemplar(task, _digest(frame), item, data.frame_indices[row]))
+        tasks = np.array([exemplar.task for exemplar in exemplars])
         rank = np.arange(len(tasks)) - np.searchsorted(tasks, tasks)
         kept = np.sort(np.argsort(rank, kind="stable")[:size])
-        return ReplayBuffer(np.concatenate([self.frames, frames])[kept], tasks[kept])
+        return ReplayBuffer([exemplars[index] for index in kept], loaded)
 
-    @staticmethod
-    def empty(like: Array) -> "ReplayBuffer":
-        return ReplayBuffer(np.array(like[:0]), np.zeros(0, int))
-
-    def write(self, run: Path) -> None:
-        if not len(self.task):
-            (run / FILE).unlink(missing_ok=True)
-            return
-        with atomic(run / FILE, durable=True) as partial:
-            np.savez_compressed(partial, format_version=FORMAT_VERSION, frames=self.frames, task=self.task)
-
-    @staticmethod
-    def read(run: Path) -> "ReplayBuffer | None":
-        if not (run / FILE).exists():
-            return None
-        try:
-            with np.load(run / FILE) as stored:
-                if stored["format_version"] != FORMAT_VERSION:
-                    raise UctkError(
-                        f"{run / FILE} has format version {stored['format_version']}. Upgrade uctk."
-                    )
-                return ReplayBuffer(stored["frames"], stored["task"])
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-            raise UctkError(f"{run / FILE} is damaged: {first_line(error)}") from error
-
-
-@torch.no_grad()
-def uncertainties(
-    network: Network, frames: Array, rows: Array, keep: torch.Tensor | None, near_boundary: bool
-) -> Array:
-    """Each frame's mean predictive entropy, over the image or along its true boundaries."""
-    found = []
-    for row in rows:
-        frame = torch.tensor(frames[row : row + 1], device=network.mean.device)
-        spread = predictive_entropy(network(frame[:, :-1], keep).logits, 1)
-        where = torch.ones_like(spread)
-        if near_boundary:
-            labels = frame[:, -1].float()
-            high, low = (
-                max_pool2d(x, 2 * _BOUNDARY_RADIUS + 1, 1, _BOUNDARY_RADIUS) for x in (labels, -labels)
-            )
-            where = (high != -low).float()
-        found.append(float((spread * where).sum() / where.sum().clamp(min=1)))
-    return np.array(found)
-
-
-def herd(vectors: Array, count: int) -> list[int]:
-    """Rows in an order that keeps the mean of those taken closest to the mean of all."""
-    centred = (vectors - vectors.mean(0)) / vectors.std(0).clip(1e-6)
-    cost, taken = np.square(centred).sum(1), []
-    for _ in range(min(count, len(vectors))):
-        taken.append(int(cost.argmin()))
-        cost += 2 * centred @ centred[taken[-1]]
-        cost[taken[-1]] = np.inf
-    return taken
-
-
-@torch.no_grad()
-def _described(network: Network, frame: Array) -> Array:
-    image = torch.tensor(frame[None, :-1], device=network.mean.device)
-    return features(network(image).encoded, 1)[0].cpu().numpy()
-
-
-def choose_exemplars(
-    network: Network, data: Dataset, rows: Array, keep: torch.Tensor | None, how: str, count: int, seed: int
-) -> Array:
-    """Frames from `rows`, the most wanted first."""
-    order = np.random.default_rng(seed).permutation(rows)
-    if how == "typical" and count:
-        order = order[herd(np.stack([_described(network, data.frames[row]) for row in order]), count)]
-    elif how != "random" and count:
-        order = order[
-            np.argsort(-uncertainties(network, data.frames, order, keep, how == "boundary"), kind="stable")
-        ]
-    return np.array(data.frames[order[:count]])
+    def write(self, folder: OwnedFolder, with_images: bool) -> None:
+        if self.exemplars:
+            folder.write_bytes(NAMES_FILE, msgspec.json.encode(_NamesFile(FORMAT_VERSION, self.exemplars)))
+        else:
+            folder.remove(NAMES_FILE)
+        if self.exemplars and with_images:
+            tasks = [exemplar.task for exemplar in self.exemplars if exemplar.sha256 in self.loaded]
+            log.info("Keeping %d patient images in %s.", len(tasks), folder.root / IMAGES_FILE)
+            with folder.writing(IMAGES_FILE, durable=True) as partial:
+                np.savez_compressed(
+                    partial, format_version=_IMAGES_FORMAT_VERSION, frames=self.frames, task=tasks
+                )
+        elif not self.exemplars:
+            folder.remove(IMAGES_FILE)

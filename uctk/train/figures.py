@@ -24,10 +24,14 @@ def training_curves(histories: Sequence[Sequence[Mapping[str, Any]]], path: Path
 def task_curves(results: Sequence[Mapping[str, Any]], path: Path) -> None:
     figure, axes = new_figure()
     for task, style in zip(sorted({row["task"] for row in results}), line_styles(), strict=False):
-        own = [row for row in results if row["task"] == task]
-        label = f"{task}: {own[0]['name']}".replace("$", r"\$")  # A name is not a formula.
+        of_task = [row for row in results if row["task"] == task]
+        label = f"{task}: {of_task[0]['name']}".replace("$", r"\$")  # A name is not a formula.
         axes.plot(
-            [row["stage"] for row in own], [row["dice"] for row in own], marker="o", label=label, **style
+            [row["stage"] for row in of_task],
+            [row["dice"] for row in of_task],
+            marker="o",
+            label=label,
+            **style,
         )
     axes.set(xlabel="tasks learned", ylabel="held-out Dice", xticks=sorted({row["stage"] for row in results}))
     axes.legend(frameon=False)

@@ -6,7 +6,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,8 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from uctk.core.errors import UctkError
-from uctk.core.files import atomic
 from uctk.core.parallel import Progress, Timer, cores
-from uctk.core.records import Array
+from uctk.core.records import IGNORE, Array
 from uctk.metrics.overlap import Confusion
 from uctk.nn.device import half_type, pick_device
 from uctk.nn.network import Network
@@ -25,8 +23,10 @@ from uctk.nn.passes import probabilities
 from uctk.nn.unet import rewrite_for_training
 from uctk.settings import TrainSettings
 from uctk.settings.training import FitSettings
-from uctk.train.data import Batches, Dataset
-from uctk.train.losses import gated_loss, one_hot, segmentation_loss
+from uctk.train.batches import Batches
+from uctk.train.dataset import Dataset
+from uctk.train.losses import one_hot, presence_loss, segmentation_loss, shows_a_class, softened
+from uctk.train.resume import ResumeFile
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +46,10 @@ class _Float32Conv(torch.nn.Conv2d):
 
 
 def _speed_up(network: torch.nn.Module, device: torch.device) -> Any:
-    for module in network.modules() if device.type == "cpu" else ():
-        if type(module) is torch.nn.Conv2d and module.groups > 1 and module.kernel_size[0] > 3:
-            module.__class__ = _Float32Conv
+    if device.type == "cpu":
+        for module in network.modules():
+            if type(module) is torch.nn.Conv2d and module.groups > 1 and module.kernel_size[0] > 3:
+                module.__class__ = _Float32Conv
     if isinstance(network, Network):
         rewrite_for_training(network)
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -63,11 +64,13 @@ class Objective(ABC):
 
     def measure(self, network: Network, images: Tensor, labels: Tensor) -> tuple[float, list[float]]:
         """The loss of one pass without dropout, and the Dice of each class that an image shows."""
-        logits, dice = network(images).logits, []
+        logits = network(images).logits
         p = probabilities(logits)
-        for found, truth in zip(p.max(1).indices.byte().cpu().numpy(), labels.cpu().numpy(), strict=True):
-            counts = (Confusion.of(found == k, truth == k) for k in range(1, p.shape[1]))
-            dice += [own.dice for own in counts if own.true]
+        masks = p.max(1).indices.byte().masked_fill(labels == IGNORE, IGNORE)
+        dice = []
+        for mask, truth in zip(masks.cpu().numpy(), labels.cpu().numpy(), strict=True):
+            confusions = (Confusion.of(mask == k, truth == k) for k in range(1, p.shape[1]))
+            dice += [confusion.dice for confusion in confusions if confusion.true]
         return segmentation_loss(logits, one_hot(labels, p.shape[1]), self.settings.loss).item(), dice
 
     def finish(self, network: Network) -> None:  # noqa: B027
@@ -89,15 +92,17 @@ class Supervised(Objective):
         target = one_hot(labels, self.classes)
         if self.teachers:
             with torch.no_grad():
-                shown = interpolate(images.float(), self.teacher_size, mode="bilinear", antialias=True)
-                soft = torch.stack([probabilities(t(shown).logits) for t in self.teachers]).mean(0)
-                target = target.lerp(interpolate(soft, labels.shape[1:], mode="bilinear"), _TEACHER_SHARE)
-        keep = network.random_masks(self.settings.dropout, 1, len(images))
-        output = network(images, keep)
+                resized = interpolate(images.float(), self.teacher_size, mode="bilinear", antialias=True)
+                soft = torch.stack([probabilities(t(resized).logits) for t in self.teachers]).mean(0)
+                target = softened(
+                    target, interpolate(soft, labels.shape[1:], mode="bilinear"), _TEACHER_SHARE
+                )
+        dropout_masks = network.random_masks(self.settings.dropout, 1, len(images))
+        output = network(images, dropout_masks)
         if output.gate is None:
             return segmentation_loss(output.logits, target, self.settings.loss)
-        shown = labels.flatten(1).any(1).bool()
-        return gated_loss(output.outline, output.gate, target, shown, self.share_shown, self.settings.loss)
+        shown = shows_a_class(labels)
+        return presence_loss(output.outline, output.gate, target, shown, self.share_shown, self.settings.loss)
 
 
 def _merit(epoch: Epoch) -> tuple[float, float]:
@@ -108,7 +113,8 @@ class Trainer:
     def __init__(self, network: torch.nn.Module, objective: Objective, settings: FitSettings) -> None:
         self.device = pick_device(settings.device)
         self.network = _speed_up(network, self.device)
-        self._objective, self._settings = objective, settings
+        self._objective = objective
+        self._settings = settings
         self._half = half_type(self.device) if settings.mixed_precision else None
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self._half == torch.float16)
         encoder = set(network.model.encoder.parameters() if isinstance(network, Network) else ())
@@ -139,7 +145,8 @@ class Trainer:
 
     def epoch(self, batches: Batches, epoch: int, progress: Progress) -> float:
         self.network.train()
-        total, steps = torch.zeros((), device=self.device), self._settings.epochs * batches.steps
+        total = torch.zeros((), device=self.device)
+        steps = self._settings.epochs * batches.steps
         threads = cores() if self.device.type == "cuda" else 1
         for step, batch in enumerate(batches.epoch(epoch, threads), start=epoch * batches.steps):
             total += self.step(batch, (step + 0.5) / steps)
@@ -148,34 +155,45 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, data: Dataset, rows: Array) -> Epoch:
-        """On the model's grid."""
+        """At the model's input size."""
         self.network.eval()
-        losses, dice = [], []
+        losses = []
+        dice = []
         for start in range(0, len(rows), self._settings.batch_size):
             batch = np.array(data.frames[rows[start : start + self._settings.batch_size]])
             frames = torch.from_numpy(batch).to(self.device)
             with self._autocast():
-                loss, found = self._objective.measure(self.network, frames[:, :-1], frames[:, -1])
+                loss, batch_dice = self._objective.measure(self.network, frames[:, :-1], frames[:, -1])
             losses.append(loss)
-            dice += found
+            dice += batch_dice
         return {"val_loss": float(np.mean(losses)), "val_dice": float(np.mean(dice)) if dice else None}
 
-    def fit(self, data: Dataset, held: Array, seed: int, state: Path, progress: Progress) -> list[Epoch]:
-        """Train on the frames that are not `held`, going on from the file `state` if it exists."""
-        parts: dict[str, Any] = {
-            "network": self.network,
-            "optimizer": self._optimizer,
-            "scaler": self._scaler,
+    def _state(self) -> dict[str, Any]:
+        return {
+            "network": self.network.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
         }
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self.network.load_state_dict(saved["network"])
+        self._optimizer.load_state_dict(saved["optimizer"])
+        if saved["scaler"]:  # It is empty if training began without fp16, as on a CPU.
+            self._scaler.load_state_dict(saved["scaler"])
+
+    def fit(
+        self, data: Dataset, held: Array, seed: int, resume_file: ResumeFile, progress: Progress
+    ) -> list[Epoch]:
+        """Train on the items that are not `held`, going on from the last epoch that was saved."""
         history: list[Epoch] = []
         best: dict[str, Tensor] = {}
-        if state.exists():
-            saved = torch.load(state, map_location=self.device, weights_only=True)
-            for name, part in parts.items():
-                part.load_state_dict(saved[name])
-            history, best = saved["history"], saved["best"]
+        if saved := resume_file.saved:
+            self._restore(saved)
+            history = saved["history"]
+            best = saved["best"]
             log.info("Resuming after epoch %d.", len(history))
-        batches = Batches(data, np.flatnonzero(~held), self._settings, seed)
+        batches = Batches(data, np.flatnonzero(~held[data.owner]), self._settings, seed)
+        validation_rows = np.flatnonzero((held & data.is_truth)[data.owner])
         for epoch in range(len(history), self._settings.epochs):
             torch.manual_seed(int(np.random.default_rng([seed, epoch]).integers(2**31)))
             timer = Timer()
@@ -183,18 +201,15 @@ class Trainer:
                 loss = self.epoch(batches, epoch, progress)
                 if not math.isfinite(loss):
                     raise UctkError(f"The loss became {loss} in epoch {epoch + 1}. Lower the learning rate.")
-                scores = self.validate(data, np.flatnonzero(held))
+                scores = self.validate(data, validation_rows)
             history.append({"epoch": epoch + 1, "loss": loss, **scores, **timer.seconds})
             if self._settings.keep == "best" and max(history, key=_merit) is history[-1]:
                 best = copy.deepcopy(self.network.state_dict())
-            with atomic(state, durable=True) as partial:
-                torch.save(
-                    {name: part.state_dict() for name, part in parts.items()}
-                    | {"history": history, "best": best},
-                    partial,
-                )
-            name, key = ("loss", "val_loss") if scores["val_dice"] is None else ("Dice", "val_dice")
-            log.info("Epoch %d: loss %.3f, validation %s %.3f", epoch + 1, loss, name, scores[key])
+            resume_file.save(self._state() | {"history": history, "best": best})
+            if scores["val_dice"] is None:
+                log.info("Epoch %d: loss %.3f, validation loss %.3f", epoch + 1, loss, scores["val_loss"])
+            else:
+                log.info("Epoch %d: loss %.3f, validation Dice %.3f", epoch + 1, loss, scores["val_dice"])
         if best:
             self.network.load_state_dict(best)
         return history

@@ -17,7 +17,9 @@ from uctk.core.errors import UctkError, require
 from uctk.core.files import CURVES, STATE_FOLDER, write_bytes
 from uctk.core.model_file import ModelFile
 from uctk.core.parallel import Progress
-from uctk.core.spec import Member, Spec
+from uctk.core.privacy import YOLO_SWITCHES, environment
+from uctk.core.records import IGNORE
+from uctk.core.spec import Member, Preprocessing, Spec
 from uctk.data.shapes import parts_of
 from uctk.export.parity import TOLERANCE, check_structure
 from uctk.export.trace import to_onnx
@@ -26,9 +28,10 @@ from uctk.inference.backends.session import DETECTOR_OUTPUTS, SessionConfig
 from uctk.nn.checkpoint import member_path, read_tensors
 from uctk.nn.graph import features
 from uctk.settings import InputSettings, RetrainSettings
-from uctk.train.data import load_dataset
+from uctk.train.dataset import load_dataset
 from uctk.train.figures import training_curves
 from uctk.train.loop import Objective, Trainer
+from uctk.train.resume import ResumeFile
 from uctk.train.split import held_out
 
 _GAINS = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5)  # Ultralytics' defaults
@@ -37,9 +40,10 @@ _STRIDE = 32
 
 def _targets(labels: Tensor) -> dict[str, Tensor]:
     """A box around each part of each class. Taken after augmentation, it stays tight under rotation."""
-    rows, (height, width) = [], labels.shape[1:]
+    rows = []
+    height, width = labels.shape[1:]
     for index, plane in enumerate(labels.cpu().numpy()):
-        for label in np.flatnonzero(np.bincount(plane.ravel())[1:]).tolist():
+        for label in np.flatnonzero(np.bincount(plane.ravel())[1:IGNORE]).tolist():
             for part, (y, x) in parts_of(plane == label + 1):
                 if min(part.shape) > 1:
                     rows.append(
@@ -66,12 +70,16 @@ class _Detection(Objective):
 
         YOLO's loss cannot pick the best epoch: it is lowest for a network that finds nothing.
         """
-        found, targets, dice = network(images / 255)[0].float().cpu(), _targets(labels), []
+        anchors = network(images / 255)[0].float().cpu()
+        targets = _targets(labels)
+        dice = []
         true = box_convert(targets["bboxes"], "cxcywh", "xyxy") * torch.tensor(labels.shape[:0:-1] * 2)
         for index in targets["batch_idx"].unique().int().tolist():
-            surest, own = found[index, :, found[index, 4:].amax(0).argmax()], targets["batch_idx"] == index
-            iou = box_iou(box_convert(surest[None, :4], "cxcywh", "xyxy"), true[own])[0]
-            dice.append(float((iou / (1 + iou) * (1 + (targets["cls"][own] == surest[4:].argmax()))).max()))
+            surest = anchors[index, :, anchors[index, 4:].amax(0).argmax()]
+            of_image = targets["batch_idx"] == index
+            iou = box_iou(box_convert(surest[None, :4], "cxcywh", "xyxy"), true[of_image])[0]
+            class_factor = torch.where(targets["cls"][of_image] == surest[4:].argmax(), 1, 0.5)
+            dice.append(float((2 * iou / (1 + iou) * class_factor).max()))
         return self(network, images, labels).item(), dice
 
 
@@ -81,9 +89,9 @@ class _Graph(nn.Module):
         self.network = network
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each anchor's class probabilities and box (centre and size on the grid), and the features."""
-        found, raw = self.network(image.float() / 255)
-        return found[:, 4:], found[:, :4], features([image, *raw["feats"]], image.shape[0])
+        """Each anchor's class probabilities and box (centre and size in input pixels), and the features."""
+        anchors, raw = self.network(image.float() / 255)
+        return anchors[:, 4:], anchors[:, :4], features([image, *raw["feats"]], image.shape[0])
 
 
 @torch.no_grad()
@@ -103,7 +111,8 @@ def _import_ultralytics() -> ModuleType:
     """It replaces Pillow's `open` with one that reaches for a HEIF plugin whenever a file is damaged."""
     plain = Image.open
     try:
-        return require("ultralytics.nn.tasks", "train,yolo", "The YOLO pre-annotator")
+        with environment(YOLO_SWITCHES):
+            return require("ultralytics.nn.tasks", "train,yolo", "The YOLO pre-annotator")
     finally:
         Image.open = plain
 
@@ -121,18 +130,21 @@ def train_detector(
     tasks = _import_ultralytics()
     if any(side % _STRIDE for side in settings.size):
         raise UctkError(f"YOLO needs a size that {_STRIDE} divides.")
+    if settings.preprocessing != Preprocessing():
+        raise UctkError("YOLO takes only the default preprocessing.")
     dataset = load_dataset([data], [masks], settings, inputs, progress)
     classes: Sequence[str] = dataset.classes
-    channels, name = dataset.frames.shape[1] - 1, f"yolov8{settings.yolo_scale}"
+    channels = dataset.frames.shape[1] - 1
+    name = f"yolov8{settings.yolo_scale}"
     torch.manual_seed(settings.seed)
     network = tasks.DetectionModel(f"{name}.yaml", channels, len(classes), verbose=False)
     network.args = _GAINS
     if settings.init:
         network.load_state_dict(read_tensors(member_path(Path(settings.init), 0))[0])
-    held = held_out(dataset, np.arange(len(dataset.items)), settings)[dataset.owner]
-    state = output / STATE_FOLDER / "detector.pt"
+    held = held_out(dataset, np.arange(len(dataset.items)), settings)
+    resume_file = ResumeFile(output / STATE_FOLDER / "detector.pt")
     history = Trainer(network, _Detection(settings), settings).fit(
-        dataset, held, settings.seed, state, progress
+        dataset, held, settings.seed, resume_file, progress
     )
     training_curves([history], output / CURVES)
     weights = {key: value.cpu().contiguous() for key, value in network.state_dict().items()}
@@ -142,4 +154,4 @@ def train_detector(
         members=(member,), classes=tuple(classes), channels=channels, size=dataset.frames.shape[2:], dropout=0
     )
     _export(network, spec, torch.tensor(dataset.frames[:2, :-1])).write(output / "model.onnx")
-    state.unlink()
+    resume_file.path.unlink()

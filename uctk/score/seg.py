@@ -201,12 +201,3 @@ def write_segmentation(
     _refer_to_sources(segmentation, dict(zip(stand_in_uids, sources, strict=True)))
     _copy_from_source(segmentation, first, keep_patient)
     segmentation.save_as(output)
-
-
-def write_seg(
-    path: Path, frame: int | None, labels: UInt8Array, classes: Sequence[str], model_hash: str, output: Path
-) -> None:
-    from uctk.data.readers.scans import open_scan
-
-    item = Item(path.parent, path.name)
-    write_segmentation(item, open_scan(item), frame, labels, classes, model_hash, output)

@@ -1,9 +1,11 @@
 import shutil
 import subprocess
 
+import nibabel
 import numpy as np
 import pydicom
 import pytest
+import SimpleITK as sitk
 from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate
 
@@ -11,6 +13,7 @@ from tests.support import small_phantom, write_dicom
 
 IMAGE = small_phantom(1)[0]
 CINE = np.stack([small_phantom(seed)[0] for seed in (1, 2, 3, 5, 6, 7)])
+ITK_AXES = np.diag([-0.3, -0.3, 1, 1])
 
 
 def needs(program):
@@ -31,6 +34,21 @@ def ffmpeg(*arguments, frames=None):
         [*command, *map(str, arguments)], input=frames.tobytes() if frames is not None else b"", check=True
     )
     return arguments[-1]
+
+
+def write_itk(path, values, spacing=None, like=None, colour=False, compressed=True):
+    image = sitk.GetImageFromArray(values, isVector=colour)
+    if like:
+        image.CopyInformation(like)
+    if spacing:
+        image.SetSpacing(spacing)
+    sitk.WriteImage(image, path, compressed)
+    return path
+
+
+def write_nifti(path, values, affine=ITK_AXES):
+    nibabel.save(nibabel.Nifti1Image(values, affine), path)
+    return path
 
 
 def write_coded(path, fragments, syntax, like=IMAGE, colour="MONOCHROME2", **tags):

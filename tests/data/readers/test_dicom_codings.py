@@ -58,7 +58,9 @@ def jpeg(picture, **options):
 def test_jpeg_colour_is_read_whatever_its_tags(tmp_path, picture, tag, options):
     coded = [jpeg(picture, **options)]
     path = write_coded(tmp_path / "a.dcm", coded, uid.JPEGBaseline8Bit, picture, tag, PlanarConfiguration=1)
-    assert difference(frames_of(path)[1][0], picture) < 2.5
+    (still,) = frames_of(path)[1]
+    clip = write_coded(tmp_path / "b.dcm", coded * 2, uid.JPEGBaseline8Bit, picture, tag)
+    assert difference(still, picture) < 2.5 and difference(frames_of(clip)[1][1], still) < 0.01
 
 
 @PICTURES

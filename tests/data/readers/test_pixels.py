@@ -1,13 +1,12 @@
 """What a value means is decided once for a file, and never by one pixel or one frame."""
 
-import nibabel
 import numpy as np
 import pydicom
 import pytest
 from PIL import Image
 from pydicom.pixels import apply_modality_lut, apply_voi_lut
 
-from tests.data.readers.support import CINE, IMAGE, dataset, difference, write_enhanced
+from tests.data.readers.support import CINE, IMAGE, dataset, difference, write_enhanced, write_nifti
 from tests.support import frames_of, save, write_dicom
 from uctk import InputError
 from uctk.data.readers.pixels import to_uint8
@@ -49,17 +48,12 @@ def write_tiff(path, frames):
     )
 
 
-def write_nifti(path, frames):
-    nibabel.save(nibabel.Nifti1Image(frames.T[:, :, None], np.eye(4)), path)
-    return path
-
-
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(
     ("name", "write"),
     [
         ("a.tif", write_tiff),
-        ("a.nii", write_nifti),
+        ("a.nii", lambda path, frames: write_nifti(path, frames.T[:, :, None])),
         ("a.dcm", lambda path, frames: write_dicom(path, frames, frames=len(frames))),
     ],
 )

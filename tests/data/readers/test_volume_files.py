@@ -11,7 +11,7 @@ import pytest
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
-from tests.data.readers.support import CINE, IMAGE
+from tests.data.readers.support import CINE, IMAGE, ITK_AXES, write_itk, write_nifti
 from tests.support import frames_of, save, write_dicom
 from uctk import InputError
 from uctk.data.readers.scans import data_files, read_volume_mask, read_volume_result
@@ -19,22 +19,6 @@ from uctk.data.readers.scans import data_files, read_volume_mask, read_volume_re
 SUFFIXES = [".nii.gz", ".mha", ".mhd", ".nrrd", ".nhdr"]
 COLOUR = np.dstack([IMAGE, IMAGE // 2, 255 - IMAGE])
 MASKS = (CINE < 60).astype(np.uint8)
-ITK_AXES = np.diag([-0.3, -0.3, 1, 1])
-
-
-def write_itk(path, values, spacing=None, like=None, colour=False, compressed=True):
-    image = sitk.GetImageFromArray(values, isVector=colour)
-    if like:
-        image.CopyInformation(like)
-    if spacing:
-        image.SetSpacing(spacing)
-    sitk.WriteImage(image, path, compressed)
-    return path
-
-
-def write_nifti(path, values, affine=ITK_AXES):
-    nibabel.save(nibabel.Nifti1Image(values, affine), path)
-    return path
 
 
 def placed_volume(seed):

@@ -3,7 +3,7 @@
 from uctk.data.readers.scan import Format
 
 VOLUME_FORMATS: tuple[Format, ...] = ("nifti", "metaimage", "nrrd")
-"""Each has a module of its name, with `open_file`. Such a file may also hold a picture or a clip."""
+"""Each has a module of its name in volumes/. Such a file may also hold a picture or a clip."""
 
 _SUFFIXES: dict[Format, str] = {
     "image": ".png .apng .jpg .jpeg .jpe .jfif .bmp .dib .tif .tiff .gif .webp .jp2 .j2k .pgm .ppm .pbm .pnm",
@@ -16,8 +16,9 @@ _SUFFIXES: dict[Format, str] = {
     "metaimage": ".mha .mhd",
     "nrrd": ".nrrd .nhdr",
 }
+SAVE_AS_PNG = "Save it as PNG"
 _UNSUPPORTED = {
-    "Save it as PNG": ".heic .heif .avif .jxl .jls .psd .tga .pcx .exr .dng",
+    SAVE_AS_PNG: ".heic .heif .avif .jxl .jls .psd .tga .pcx .exr .dng",
     "Save it as NIfTI, MHA or NRRD, as 3D Slicer can": ".hdr .img.gz .mnc .mgh .mgz .vti .gipl .gipl.gz",
     "Export it from the scanner as DICOM": ".vol .4dv .mvl .tvd",
     "Unpack it first": ".dcm.gz .mha.gz .nrrd.gz",
@@ -39,7 +40,7 @@ SIGNATURES: tuple[tuple[Format, bytes], ...] = (
     ("video", rb"....ftyp(?!M4[ABP])|RIFF....AVI |\x1a\x45\xdf\xa3|\x00\x00\x01[\xb3\xba]|FLV\x01"),
     (
         "video",
-        rb"(\x47[\x00-\x1f\x40-\x5f].{186}){5}",
+        rb"(\x47[\x00-\x1f\x40-\x5f].[\x10-\x3f].{184}){5}",
     ),  # An MPEG transport stream. TypeScript has its .ts too.
     ("nrrd", rb"NRRD000\d"),
     ("nifti", rb".{344}n\+1\x00"),

@@ -17,7 +17,7 @@ Scale = Callable[[Array], UInt8Array]
 
 BIT_DEPTHS = (8, 10, 12, 16)
 SAMPLED_FRAMES = 32
-_SAMPLED_VALUES = 500_000
+_SAMPLED_VALUES = 50_000
 """Of each frame."""
 _STRAY_SHARE = 0.002
 """So many of the pixels, at each end of the range, have no say in the scale."""

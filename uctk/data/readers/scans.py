@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,13 +21,13 @@ from uctk.core.errors import InputError, UctkError, first_line
 from uctk.core.records import UInt8Array
 from uctk.data.datasets.item import Item
 from uctk.data.readers import image
-from uctk.data.readers.formats import FORMAT_OF_SUFFIX, REMEDIES, SIGNATURES, VOLUME_FORMATS
+from uctk.data.readers.formats import FORMAT_OF_SUFFIX, REMEDIES, SAVE_AS_PNG, SIGNATURES, VOLUME_FORMATS
 from uctk.data.readers.limits import MAX_PIXELS
 from uctk.data.readers.scan import Format, Frame, Scan
 
 if TYPE_CHECKING:
-    from uctk.data.readers.volume_file import VolumeFile
-    from uctk.data.readers.volume_mask import VolumeMask
+    from uctk.data.readers.volumes.file import VolumeFile
+    from uctk.data.readers.volumes.mask import VolumeMask
 
 _ULTRASOUND_CLASS = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1\.[36]\b")
 _IMAGE_POSITION_TAG = b"\x20\x00\x32\x00"
@@ -54,22 +55,23 @@ def sniff(path: str | os.PathLike[str]) -> Format | None:
     )
 
 
-def is_dicom(path: str | os.PathLike[str]) -> bool:
-    return sniff(path) is not None
-
-
 def format_of(name: str) -> Format:
     """The likely format, from the name alone. `Scan.format` is the real one."""
     return split_name(name)[1] or "dicom"
 
 
+def _volume_module(file_format: Format) -> ModuleType:
+    return import_module(f"uctk.data.readers.volumes.{file_format}")
+
+
 def data_files(root: Path, name: str) -> tuple[str, ...]:
     """The files that hold the voxels of an input that is only a header."""
     if name.lower().endswith((".mhd", ".nhdr")):
+        header = root / name
         with suppress(InputError), reading():  # Opening the input gives the error its row.
-            data = import_module(f"uctk.data.readers.{format_of(name)}").data_file(root / name)
-            if data != root / name and data.is_file():
-                return (Path(name).parent.joinpath(data.relative_to((root / name).parent)).as_posix(),)
+            data = _volume_module(format_of(name)).data_file(header)
+            if data != header and data.is_file():
+                return ((Path(name).parent / data.relative_to(header.parent)).as_posix(),)
     return ()
 
 
@@ -129,7 +131,7 @@ def _frames(scan: Scan, stride: int) -> Iterator[Frame]:
 
 
 def _open_volume_file(path: Path, file_format: Format) -> "VolumeFile":
-    return import_module(f"uctk.data.readers.{file_format}").open_file(path)
+    return _volume_module(file_format).open_file(path)
 
 
 def _read(item: Item, file_format: Format) -> Scan:
@@ -141,16 +143,16 @@ def _read(item: Item, file_format: Format) -> Scan:
 
         return video.read(lambda: path.open("rb"))
     if file_format == "dicom":
-        from uctk.data.readers.dicom import read
+        from uctk.data.readers.dicom.read import read as read_dicom
 
-        return read.read([path, *(item.root / name for name in item.more_slices)])
+        return read_dicom([path, *(item.root / name for name in item.more_slices)])
     if file_format in VOLUME_FORMATS:
-        from uctk.data.readers import volume_file
+        from uctk.data.readers.volumes.file import read as read_files
 
         names = (item.name, *item.more_channels)
-        return volume_file.read([_open_volume_file(item.root / name, file_format) for name in names])
+        return read_files([_open_volume_file(item.root / name, file_format) for name in names])
     suffix = item.name[len(split_name(item.name)[0]) :].lower()
-    raise InputError(f"uctk does not read this format. {REMEDIES.get(suffix, REMEDIES['.heic'])}")
+    raise InputError(f"uctk does not read this format. {REMEDIES.get(suffix, SAVE_AS_PNG)}")
 
 
 def _open(item: Item, file_format: Format) -> Scan:
@@ -186,10 +188,10 @@ def is_volume(item: Item) -> bool:
 
 def read_volume_mask(path: Path, scan: Scan) -> "VolumeMask":
     """A mask in one of the VOLUME_FORMATS, on the pixels of any scan."""
-    from uctk.data.readers import volume_mask
+    from uctk.data.readers.volumes.mask import place
 
     with reading(f"the mask {path.name}"):
-        return volume_mask.place(_open_volume_file(path, format_of(path.name)), scan)
+        return place(_open_volume_file(path, format_of(path.name)), scan)
 
 
 def read_volume_result(path: Path) -> tuple[UInt8Array, str]:

@@ -70,8 +70,10 @@ class _Converter(threading.local):
     def rgb(self, frame: av.VideoFrame | None) -> UInt8Array:
         if frame is None:
             raise InputError("this frame of the video is damaged")
-        pixels = self.reformatter.reformat(frame, format="rgb24", interpolation="BICUBIC", threads=1)
-        return np.ascontiguousarray(np.rot90(pixels.to_ndarray(), _quarter_turns(frame)), np.uint8)
+        converted = self.reformatter.reformat(frame, format="rgb24", interpolation="BICUBIC", threads=1)
+        pixels = np.asarray(converted.to_ndarray(), np.uint8)
+        turns = _quarter_turns(frame)
+        return np.ascontiguousarray(np.rot90(pixels, turns)) if turns else pixels
 
 
 def _quarter_turns(frame: av.VideoFrame) -> int:

@@ -6,8 +6,9 @@ noise. The tags stand unless the other reading is clearly plainer.
 """
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import BinaryIO
 
 import cv2
@@ -83,18 +84,17 @@ def _incoherence(neighbours: Array) -> float:
     return _share(detail - np.outer(direction, direction @ detail), detail)
 
 
-def _is_planar(frames: Sequence[UInt8Array], tagged: bool) -> bool:
+def _is_other_layout(as_tagged: Array, other_layout: Callable[[], Array]) -> bool:
     """In the wrong layout, pixels that seem to be neighbours lie rows apart, so it is the rougher one."""
-    as_tagged = _neighbours(frames, tagged)
     noise = _incoherence(as_tagged)
     if noise < _MIN_INCOHERENCE:
-        return tagged
-    other = _neighbours(frames, not tagged)
+        return False
+    other = other_layout()
     down, across = np.abs(as_tagged[1:] - as_tagged[0]).mean(axis=(1, 2))
     other_down, other_across = np.abs(other[1:] - other[0]).mean(axis=(1, 2))
     is_smoother = down > _CLEARLY * other_down and down + across > other_down + other_across
     is_greyer = noise > _FAR * _incoherence(other) and other_down < _ABOUT * down
-    return tagged != (down > _MIN_DETAIL and (is_smoother or is_greyer))
+    return bool(down > _MIN_DETAIL and (is_smoother or is_greyer))
 
 
 def _colourfulness(rgb: Array) -> tuple[float, float]:
@@ -104,12 +104,13 @@ def _colourfulness(rgb: Array) -> tuple[float, float]:
 
 
 def _is_ybr(neighbours: Array, tagged: bool) -> bool:
-    as_rgb = _colourfulness(neighbours)
-    as_ybr = _colourfulness(_YBR_FULL[:, :3] @ neighbours + _YBR_FULL[:, 3:])
-    saturation, colour_noise = as_ybr if tagged else as_rgb
-    other_saturation, other_colour_noise = as_rgb if tagged else as_ybr
+    as_tagged, other = neighbours, _YBR_FULL[:, :3] @ neighbours + _YBR_FULL[:, 3:]
+    if tagged:
+        as_tagged, other = other, as_tagged
+    saturation, colour_noise = _colourfulness(as_tagged)
     if saturation < _MIN_SATURATION:
         return tagged
+    other_saturation, other_colour_noise = _colourfulness(other)
     is_greyer = saturation > _FAR * other_saturation and other_colour_noise < _ABOUT * colour_noise
     is_calmer = saturation > _CLEARLY * other_saturation and colour_noise > _CLEARLY * other_colour_noise
     return tagged != (is_greyer or is_calmer or other_saturation < 1)
@@ -135,8 +136,12 @@ def choose(file: DicomFile, stream: BinaryIO, frames: Sequence[UInt8Array]) -> C
     is_planar = is_native and bool(file.header.get("PlanarConfiguration"))
     is_ybr = _tagged_as_ybr(file, stream)
     if min(file.shape) >= _SAMPLED_SIDE // 2:
-        is_planar = is_native and _is_planar(frames, is_planar)
-        is_ybr = _is_ybr(_neighbours(frames, is_planar), is_ybr)
+        neighbours = _neighbours(frames, is_planar)
+        other_layout = partial(_neighbours, frames, not is_planar)
+        if is_native and _is_other_layout(neighbours, other_layout):
+            is_planar = not is_planar
+            neighbours = other_layout()
+        is_ybr = _is_ybr(neighbours, is_ybr)
     if not is_ybr:
         return ColourModel(is_planar, None)
     # A JPEG always uses the full range.

@@ -1,11 +1,12 @@
 """From stored samples to grey or RGB as a viewer shows it, decided once for a file."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
 
 import numpy as np
-from pydicom import Dataset
+from pydicom import Dataset, uid
 from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi
 
 from uctk.core.records import Array, UInt8Array
@@ -20,6 +21,13 @@ Sampler = Callable[[int], Sequence[Array]]
 """Decodes at most so many frames, from all over the file."""
 
 _FRAMES_FOR_COLOUR = 3
+
+
+@dataclass(frozen=True)
+class Display:
+    show: Show
+    is_ybr_jpeg: bool = False
+    """`show` does only what the decoder can do faster itself."""
 
 
 def rescaled(file: DicomFile, samples: Array, index: int) -> Array:
@@ -98,20 +106,21 @@ def _palette(file: DicomFile) -> Show:
     return lambda samples, index: table.take(samples, axis=0)
 
 
-def _colour(file: DicomFile, stream: BinaryIO, sample: Sampler) -> Show:
+def _colour(file: DicomFile, stream: BinaryIO, sample: Sampler) -> Display:
     scale = _depth_scale(file, sample)
     model = colour.choose(file, stream, [scale(frame) for frame in sample(_FRAMES_FOR_COLOUR)])
-    return lambda samples, index: model.rgb(scale(samples))
+    is_ybr_jpeg = file.syntax == uid.JPEGBaseline8Bit and model.to_rgb is not None
+    return Display(lambda samples, index: model.rgb(scale(samples)), is_ybr_jpeg)
 
 
 def is_inverted(file: DicomFile) -> bool:
     return file.header.get("PhotometricInterpretation") == "MONOCHROME1"
 
 
-def choose(file: DicomFile, stream: BinaryIO, count: int, sample: Sampler) -> Show:
+def choose(file: DicomFile, stream: BinaryIO, count: int, sample: Sampler) -> Display:
     if file.header.get("SamplesPerPixel") == 3:
         return _colour(file, stream, sample)
     if file.header.get("PhotometricInterpretation") == "PALETTE COLOR":
-        return _palette(file)
+        return Display(_palette(file))
     show = _grey(file, count, sample)
-    return (lambda samples, index: ~show(samples, index)) if is_inverted(file) else show
+    return Display((lambda samples, index: ~show(samples, index)) if is_inverted(file) else show)

@@ -5,9 +5,9 @@ pylibjpeg-libjpeg is under the GPL, and that for RLE is plain Python.
 """
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import imagecodecs
 import numpy as np
@@ -18,7 +18,11 @@ from uctk.core.errors import InputError
 from uctk.core.records import Array
 from uctk.data.readers.dicom.file import DicomFile, read_spans
 
-Decode = Callable[[], Array]
+
+class Decode(Protocol):
+    def __call__(self, jpeg_to_rgb: bool = False) -> Array:
+        """With `jpeg_to_rgb`, libjpeg turns a lossy frame from YBR into RGB, at almost no cost."""
+
 
 _END_OF_IMAGE = b"\xff\xd9"
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
@@ -55,6 +59,9 @@ def _truncated(file: DicomFile, held: int) -> InputError:
 def _native_options(file: DicomFile) -> dict[str, Any]:
     header = file.header
     colour = "YBR_FULL_422" if _is_subsampled(file) else "RGB" if _samples(file) == 3 else "MONOCHROME2"
+    # pydicom warns if it is asked for no copy of samples that it has to change.
+    is_plain = header.get("BitsStored") == 8 == header.BitsAllocated and colour != "YBR_FULL_422"
+    is_plain = is_plain and file.syntax != uid.ExplicitVRBigEndian
     return {
         "rows": file.shape[0],
         "columns": file.shape[1],
@@ -67,7 +74,12 @@ def _native_options(file: DicomFile) -> dict[str, Any]:
         "pixel_representation": int(header.get("PixelRepresentation") or 0),
         "pixel_keyword": file.element.keyword,
         "pixel_vr": file.element.vr or "OW",
+        "view_only": is_plain,
     }
+
+
+def _already_decoded(samples: Array, jpeg_to_rgb: bool = False) -> Array:
+    return samples
 
 
 def _native_frames(file: DicomFile, stream: BinaryIO, indices: Iterable[int]) -> Iterator[Decode]:
@@ -80,7 +92,7 @@ def _native_frames(file: DicomFile, stream: BinaryIO, indices: Iterable[int]) ->
         if index >= held:
             raise _truncated(file, held)
         stream.seek(file.element.offset)
-        yield decoder.as_array(stream, index=index, raw=True, **options)[0].view
+        yield partial(_already_decoded, decoder.as_array(stream, index=index, raw=True, **options)[0])
 
 
 def _decode_rle(file: DicomFile, coded: bytes) -> Array:
@@ -91,7 +103,7 @@ def _decode_rle(file: DicomFile, coded: bytes) -> Array:
     return planes[0] if len(planes) == 1 else np.stack(list(planes), axis=-1)
 
 
-def _decode_jpeg(file: DicomFile, coded: bytes) -> Array:
+def _decode_jpeg(file: DicomFile, coded: bytes, to_rgb: bool) -> Array:
     if coded.rfind(_END_OF_IMAGE) < 0:  # libjpeg would make up the missing rows.
         raise InputError("the frame is truncated")
     height, width = file.shape
@@ -105,11 +117,15 @@ def _decode_jpeg(file: DicomFile, coded: bytes) -> Array:
             raise InputError(f"a frame is larger than the {width}x{height} of the header")
         return imagecodecs.jpeg2k_decode(coded, out=room)
     space = "RGB" if _samples(file) == 3 else None  # The same in and out: no conversion.
-    return imagecodecs.jpeg8_decode(coded, colorspace=space, outcolorspace=space, out=room)
+    return imagecodecs.jpeg8_decode(
+        coded, colorspace="YCbCr" if to_rgb else space, outcolorspace=space, out=room
+    )
 
 
-def _decode(file: DicomFile, coded: bytes) -> Array:
-    samples = _decode_rle(file, coded) if file.syntax == uid.RLELossless else _decode_jpeg(file, coded)
+def _decode(file: DicomFile, coded: bytes, jpeg_to_rgb: bool = False) -> Array:
+    samples = (
+        _decode_rle(file, coded) if file.syntax == uid.RLELossless else _decode_jpeg(file, coded, jpeg_to_rgb)
+    )
     if samples.shape[:2] != file.shape:
         raise InputError(f"a frame has shape {samples.shape[:2]}, and the header says {file.shape}")
     if not file.header.get("PixelRepresentation"):

@@ -33,22 +33,22 @@ def _sample(file: DicomFile, stream: BinaryIO, count: int, most: int) -> list[Ar
     return decoded or [next(frames.read(file, stream, [0]))()]
 
 
-def _show(show: display.Show, decode: frames.Decode, index: int) -> UInt8Array:
-    return show(decode(), index)
+def _show(chosen: display.Display, decode: frames.Decode, index: int) -> UInt8Array:
+    return decode(jpeg_to_rgb=True) if chosen.is_ybr_jpeg else chosen.show(decode(), index)
 
 
 def _clip_frames(file: DicomFile, count: int, stride: int) -> Iterator[Frame]:
     with file.open() as stream:
-        show = display.choose(file, stream, count, cache(partial(_sample, file, stream, count)))
+        chosen = display.choose(file, stream, count, cache(partial(_sample, file, stream, count)))
         indices = range(0, count, stride)
         for index, decode in zip(indices, frames.read(file, stream, indices), strict=True):
-            yield Frame(index, partial(_show, show, decode, index))
+            yield Frame(index, partial(_show, chosen, decode, index))
 
 
 def _load_image(file: DicomFile) -> UInt8Array:
     with file.open() as stream:
         samples = next(frames.read(file, stream, [0]))()
-        return display.choose(file, stream, 1, lambda most: [samples])(samples, 0)
+        return display.choose(file, stream, 1, lambda most: [samples]).show(samples, 0)
 
 
 def _open_video(file: DicomFile) -> BinaryIO:
@@ -74,7 +74,7 @@ def _read_video(file: DicomFile) -> Scan:
 
 def _grid(shape: tuple[int, ...], lps_affine: Array, as_stored: bool) -> "VoxelGrid":
     """`shape` is (slices, rows, columns). Results are stored as NIfTI."""
-    from uctk.data.readers import nifti
+    from uctk.data.readers.volumes import nifti
     from uctk.data.readers.voxel_grid import AS_STORED, LPS_TO_RAS, Storage, VoxelGrid
 
     affine = LPS_TO_RAS @ lps_affine
@@ -94,7 +94,7 @@ def _load_slices(slices: Sequence[series.Slice]) -> Array:
 
 def _volume_frames(slices: Sequence[series.Slice], grid: "VoxelGrid", stride: int) -> Iterator[Frame]:
     """A window counts only if all slices share it. MR scanners fit one to each slice."""
-    from uctk.data.readers.volume_file import slices_of
+    from uctk.data.readers.volumes.file import slices_of
 
     values = grid.as_slices(_load_slices(slices).T)
     window, *others = {display.window_of(each.file, each.index) for each in slices}

@@ -11,7 +11,7 @@ import numpy as np
 from uctk.core.errors import InputError
 from uctk.core.records import Array
 from uctk.data.readers import raw_data
-from uctk.data.readers.volume_file import VolumeFile
+from uctk.data.readers.volumes.file import VolumeFile
 from uctk.data.readers.voxel_grid import LPS_TO_RAS, Storage
 
 _TYPES = {

@@ -13,7 +13,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from uctk.core.errors import InputError
 from uctk.core.records import Array
 from uctk.data.readers.limits import check_volume_header
-from uctk.data.readers.volume_file import VolumeFile
+from uctk.data.readers.volumes.file import VolumeFile
 from uctk.data.readers.voxel_grid import Storage
 
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
@@ -93,22 +93,3 @@ def open_file(path: Path) -> VolumeFile:
         path.stat().st_size,
         image.header["descrip"].item().decode(errors="replace"),
     )
-
-
-class Volume:
-    """Until its callers have moved to `Scan.grid`."""
-
-    def __init__(self, path: Path) -> None:
-        from uctk.data.readers.voxel_grid import VoxelGrid
-
-        self.file = open_file(path)
-        self.grid = VoxelGrid.anatomical(self.file.storage)
-        self.steps = np.array(self.grid.steps)
-        self.as_stored = self.grid.as_stored
-        self.write_like = self.grid.write
-
-    def voxels(self) -> Array:
-        return self.grid.as_slices(self.file.load())[..., 0]
-
-    def check_same_grid(self, other: "Volume", role: str) -> None:
-        self.grid.check_same(other.grid, role)

@@ -8,7 +8,7 @@ from uctk.core.errors import InputError
 from uctk.core.records import Array
 from uctk.data.readers import limits
 from uctk.data.readers.scan import Scan
-from uctk.data.readers.volume_file import VolumeFile
+from uctk.data.readers.volumes.file import VolumeFile
 from uctk.data.readers.voxel_grid import VoxelGrid
 
 _MAX_BYTES_PER_PIXEL = 64

@@ -1,0 +1,1 @@
+"""What people decide about masks: the review server, the stored decisions and the audit."""

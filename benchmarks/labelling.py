@@ -34,10 +34,10 @@ RUNS = {
 def training(options, data, annotator):
     if not options.reduced:
         return {"epochs": 80, "size": (640,) if annotator == "yolo" else (256,)}
-    own = {"size": (160,), "epochs": 6} if data == "tn5000" else {"size": (128,), "epochs": 10}
+    reduced = {"size": (160,), "epochs": 6} if data == "tn5000" else {"size": (128,), "epochs": 10}
     if annotator == "yolo":
-        return own | {"learning_rate": 2e-3}
-    return ex.REDUCED | {"encoder": "tu-convnext_atto", "encoder_rate": 0.3, "dropout": 0.1} | own
+        return reduced | {"learning_rate": 2e-3}
+    return ex.REDUCED | {"encoder": "tu-convnext_atto", "encoder_rate": 0.3, "dropout": 0.1} | reduced
 
 
 def write_part(labels, names, path):
@@ -50,14 +50,16 @@ def write_part(labels, names, path):
 
 def simulate(options, name):
     data, annotator, select, changes = RUNS[name]
-    labels, runs = uctk.read_labels(options.data / data), options.runs / "labelling" / name
-    project, folder = runs / "project", next(iter(labels.files.values())).parent
+    labels = uctk.read_labels(options.data / data)
+    runs = options.runs / "labelling" / name
+    project = runs / "project"
+    folder = next(iter(labels.files.values())).parent
     patients = GroupSettings(group_pattern=r"^(\d+)_" if data == "ddti-tirads" else None)
     names = [image.name for image in labels.images]
-    groups = independent_groups([Item(folder, own) for own in names], patients)
+    groups = independent_groups([Item(folder, file) for file in names], patients)
     order = np.random.default_rng(0).permutation(groups.max() + 1)
     tested = order[np.cumsum(np.bincount(groups)[order]) <= len(names) // 5]
-    test = {own for own, group in zip(names, groups, strict=True) if group in tested}
+    test = {file for file, group in zip(names, groups, strict=True) if group in tested}
     if not project.exists():
         uctk.start_project(
             project,
@@ -80,16 +82,16 @@ def simulate(options, name):
     status = uctk.project_status(project)
     lines = []
     for model, following in zip(status.models, [*status.rounds[1:], {}], strict=True):
-        found = ex.metrics(project / "models" / f"{model['model']:03d}" / "test")
+        metrics = ex.metrics(project / "models" / f"{model['model']:03d}" / "test")
         lines.append(
             {
                 "Images": model["learned_from"],
-                "Saved": ex.figure(found["saved"], found["saved_interval"], ".0%"),
-                "Found": f"{found['found']:.0%}",
-                "Deleted": f"{found['deleted'] / found['shapes']:.0%}",
-                "mAP50": f"{found['map50']:.3f}",
-                "mAP50-95": f"{found['map50_95']:.3f}",
-                "Quality AUROC": ex.figure(found["quality_auroc"], None, ".2f"),
+                "Saved": ex.figure(metrics["saved"], metrics["saved_interval"], ".0%"),
+                "Found": f"{metrics['found']:.0%}",
+                "Deleted": f"{metrics['deleted'] / metrics['shapes']:.0%}",
+                "mAP50": f"{metrics['map50']:.3f}",
+                "mAP50-95": f"{metrics['map50_95']:.3f}",
+                "Quality AUROC": ex.figure(metrics["quality_auroc"], None, ".2f"),
                 "Saved in the next batch": ex.figure(following.get("saved"), None, ".0%"),
             }
         )

@@ -162,7 +162,7 @@ def test_names_and_classes_as_tools_change_them(project, tmp_path):
 
 
 @pytest.mark.parametrize("select", ["random", "uncertainty"])
-def test_a_batch_has_no_twins_and_few_frames_of_a_clip(tmp_path, select):
+def test_a_batch_has_no_near_duplicates_and_few_frames_of_a_clip(tmp_path, select):
     rng, archive = np.random.default_rng(0), tmp_path / "archive"
     scenes = [rng.integers(30, 255, (12, 12), np.uint8).repeat(8, 0).repeat(8, 1) for _ in range(24)]
     write_video(archive / "clip.avi", scenes[:20])

@@ -59,7 +59,8 @@ def _taken_from_page(project: Project) -> dict[str, Labelled | None]:
 
 def take_in_decisions(project: Project) -> list[str]:
     """Store what has changed on the page since the last time. Gives the names of the images."""
-    decided, taken = _decided_on_page(project), _taken_from_page(project)
+    decided = _decided_on_page(project)
+    taken = _taken_from_page(project)
     changes = {name: decided.get(name) for name in taken | decided if decided.get(name) != taken.get(name)}
     if not changes:
         return []

@@ -76,8 +76,6 @@ def convert_labels(
     check_format(to)
     check_new(Path(output))
     labels = _read(source, settings, kind, inputs)
-    if not labels.images:
-        raise UctkError(f"{source} has no such masks. Decide on some with `uctk review` or `uctk audit`.")
     if inputs.label_map:
         labels = _mapped(labels, inputs.label_map, source)
     if inputs.unreviewed:

@@ -15,14 +15,16 @@ from uctk.annotate.listed import Verdict, read_verdicts
 from uctk.annotate.opening import open_project
 from uctk.annotate.project import FORMAT_VERSION, LABELS, PROJECT, Description, Project, save
 from uctk.annotate.reports import write_reports
-from uctk.core.errors import InputError, UctkError
+from uctk.core.errors import InputError, UctkError, some
 from uctk.core.files import STATE_FOLDER, PathLike, check_new, new_folder
 from uctk.data.annotations.marks import accepted, as_truth
 from uctk.data.annotations.read import read_labels
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.classes import MAX_CLASSES, classes_of
+from uctk.data.datasets.item import Item
 from uctk.data.datasets.patients import Patients
 from uctk.data.names import tidy
+from uctk.data.readers.scans import is_volume
 from uctk.settings import GroupSettings, ImportSettings, InputSettings
 
 log = logging.getLogger(__name__)
@@ -41,11 +43,19 @@ class Imported:
     """Nobody has changed or accepted what a model gave, or the blank that went out."""
 
 
+def _without_volumes(labels: Labels, archive: Path) -> Labels:
+    sources = {str(image.source) for image in labels.images if image.frame is not None}
+    if volumes := {source for source in sources if is_volume(Item(archive, source))}:
+        log.warning("Left out %s: a project holds images and clips, not volumes.", some(sorted(volumes)))
+        labels.images = [image for image in labels.images if image.source not in volumes]
+    return labels
+
+
 def _read(project: Project, source: PathLike, kind: str | None = None) -> Labels:
     from uctk.annotate.pending import is_results, reviewed_labels
 
     if kind is None and is_results(Path(source)):
-        return reviewed_labels(Path(source), "accepted")
+        return _without_volumes(reviewed_labels(Path(source), "accepted"), Path(project.about.archive))
     roots = [folder for folder in (project.images, Path(project.about.archive)) if folder.is_dir()]
     return read_labels(source, roots, kind, project.about.classes, replace(project.about.inputs, files=None))
 
@@ -124,7 +134,9 @@ def _sort_out(
     tested = {image.name for image in project.about.test}
     if count := sum(image.name in tested for image in images):
         log.warning("%d image(s) are in the test set, whose labels stay as they are.", count)
-    proposals, versions, labelled = project.proposals(), project.versions(), project.labelled()
+    proposals = project.proposals()
+    versions = project.versions()
+    labelled = project.labelled()
     new = []
     result = Imported()
     for image in (image for image in images if image.name not in tested):

@@ -106,7 +106,9 @@ class Reader:
         """
         if not _safe_name(path):
             raise InputError(f"{origin} has an image with no name")
-        width, height = size if all(size) else image_size(file) if file else self.size(path, origin)
+        if not all(size):
+            size = image_size(file) if file else self.size(path, origin)
+        width, height = size
         check_size(height, width)
         kept = []
         for shape in within_limits(shapes, path):
@@ -126,7 +128,8 @@ class Reader:
         return [entry.file for entry in self._entries if entry.file]
 
     def _name(self, entry: _Entry, found_as: str | None) -> str:
-        path, file = entry.image.name, entry.file
+        path = entry.image.name
+        file = entry.file
         name = _safe_name(found_as.removeprefix("images/") if found_as and _ELSEWHERE.match(path) else path)
         if file and split_name(name)[1] is None:
             name += file.name[len(split_name(file.name)[0]) :]
@@ -137,7 +140,8 @@ class Reader:
     def _register(self, entries: list[_Entry], origin: Path, taken: set[Path]) -> None:
         located = self.locator.locate([entry.image.name for entry in entries if not entry.file], origin)
         for entry in entries:
-            path, found_as = entry.image.name, None
+            path = entry.image.name
+            found_as = None
             if not entry.file and path in located:
                 root, found_as = located[path]
                 entry.file = root / found_as

@@ -1,5 +1,6 @@
 """What the table of `annotate import --files` says of each image."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,21 @@ Verdict = Literal["reject", "fix", "listed", "accept"]
 _VERDICTS: tuple[Verdict, ...] = ("reject", "fix", "listed", "accept")
 
 
+def _has_column(table: Path, column: str) -> bool:
+    try:
+        read_table(table, [column])
+    except UctkError:
+        return False
+    return True
+
+
+def _frame_number(text: str, place: str) -> int | None:
+    with contextlib.suppress(ValueError):
+        if not text or float(text).is_integer():
+            return int(float(text)) if text else None
+    raise UctkError(f"{place}: the frame {text!r} is not a whole number.")
+
+
 def read_verdicts(table: Path, images: Sequence[Labelled], archive: Path) -> list[Verdict | None]:
     """None for an image that the table does not list. A row with no frame stands for a whole clip."""
     rows = read_table(table, ["path"], optional=["frame", "decision", "reviewed", "status"])
@@ -26,7 +42,7 @@ def read_verdicts(table: Path, images: Sequence[Labelled], archive: Path) -> lis
             by_name[name].add(index)
     finder = Finder(by_name, archive)
     matches = find_paths(finder, [cells[0] for _, cells in rows])
-    has_decisions = any(cells[2] for _, cells in rows)
+    has_decisions = _has_column(table, "decision")
     verdicts = defaultdict[int, list[Verdict]](list)
     unknown = []
     for line, (path, frame, decision, reviewed, status) in rows:
@@ -40,8 +56,9 @@ def read_verdicts(table: Path, images: Sequence[Labelled], archive: Path) -> lis
         # A table of uctk's, such as scores.csv, lists images that nobody has looked at.
         is_undecided = has_decisions or reviewed.lower() == "no" or status.lower() in STATUSES
         verdict = next((v for v in _VERDICTS if v == decision.lower()), "fix" if is_undecided else "listed")
+        number = _frame_number(frame, f"{table}, line {line}")
         for index in meant:
-            if frame.removesuffix(".0") in ("", str(images[index].frame)):
+            if number in (None, images[index].frame):
                 verdicts[index].append(verdict)
     if unknown:
         raise UctkError(f"{table} lists images that the labels do not have: {some(unknown)}.")

@@ -184,3 +184,25 @@ def test_the_bundled_model_knows_its_training_images(shared, tmp_path):
         tmp_path / "m.onnx",
     ]
     assert "trained on 3 of these" in cli(*command, code=2)
+
+
+def test_a_fit_for_views_replaces_the_plain_one_only_if_it_certifies(calibrated, phantoms, tmp_path):
+    before = ModelFile.read(calibrated).spec
+    command = [
+        "calibrate",
+        phantoms,
+        "--model",
+        calibrated,
+        "-o",
+        tmp_path / "m.onnx",
+        "--views",
+        "--one-per-patient",
+    ]
+    assert "earlier calibration stays" in cli(*command)
+    kept = ModelFile.read(tmp_path / "m.onnx").spec.calibration
+    assert kept.quality == {"lesion": replace(before.calibration.quality["lesion"], basis="uncertified")}
+    assert (kept.views, kept.passes, kept.ood) == (False, before.draws, before.calibration.ood)
+    cli(*command, "--min-dice", 0.3, "--risk", 0.5)
+    assert ModelFile.read(tmp_path / "m.onnx").spec.draws == before.draws
+    with_views = uctk.load(tmp_path / "m.onnx", device="cpu", views=True)
+    assert with_views.calibration.quality["lesion"].is_certified

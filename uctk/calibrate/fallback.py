@@ -24,13 +24,19 @@ def no_looser(fit: QualityFit | None, earlier: QualityFit | None) -> QualityFit 
     return replace(kept, accept_on="segment_entropy", threshold=threshold, basis="uncertified")
 
 
-def carried_over(adaptive: Calibration, full: Calibration) -> Calibration:
+def unproven(earlier: Calibration) -> Calibration:
+    """The same checks, with no guarantee."""
+    fits = {name: replace(fit, basis="uncertified") for name, fit in earlier.quality.items()}
+    return replace(earlier, quality=fits)
+
+
+def carried_over(adaptive: Calibration, full: Calibration, draws: int) -> Calibration:
     """An earlier fit for `--adaptive`, beside a new one for all passes. It was not tested on the new data."""
     fits = {}
     for name, fit in adaptive.quality.items():
         limit = min(entropy_limit(fit), entropy_limit(full.quality.get(name)))
         fits[name] = replace(fit, accept_on="segment_entropy", threshold=limit, basis="uncertified")
-    return replace(adaptive, quality=fits, passes=full.passes)
+    return replace(adaptive, quality=fits, passes=draws)
 
 
 def for_one_pass(full: Calibration | None) -> Calibration | None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from uctk.calibrate import guarantee, quality
 from uctk.calibrate.cases import Case
-from uctk.calibrate.fallback import entropy_limit, no_looser
+from uctk.calibrate.fallback import entropy_limit, no_looser, unproven
 from uctk.calibrate.folds import out_of_fold
 from uctk.calibrate.temperature import fit_temperature, held_out_nll
 from uctk.core.calibration import Calibration, OodReference, QualityFit
@@ -77,6 +77,7 @@ class Subject:
     graph_hash: str
     draws: int
     earlier: Calibration | None = None
+    views: bool = False
 
 
 def _ood_scores(detector: OodDetector, frames: Sequence[Array], rows: Array) -> Array:
@@ -271,7 +272,14 @@ def fit_all(
         confidence=guarantee.CONFIDENCE,
         quality=fits,
         ood=reference,
+        views=subject.views,
     )
+    if subject.earlier and subject.earlier.views != subject.views and not certified:
+        # A model holds one calibration. This one would leave the other mode with no checks.
+        log.warning(
+            "The earlier calibration stays, for runs %s --views.", "without" if subject.views else "with"
+        )
+        calibration = unproven(subject.earlier)
     kept_ood_share = float(flagged.mean()) if reference and reference is earlier_reference else None
     nll = held_out_nll(samples, groups)
     return CalibrationReport(calibration, len(distinct), nll, reports, patients_known, kept_ood_share)

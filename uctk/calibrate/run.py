@@ -53,8 +53,9 @@ def uncalibrated(file: ModelFile, runtime: RuntimeSettings) -> Model:
 
 
 def _subject(model: Model, earlier: Calibration | None) -> Subject:
-    applies = earlier is not None and earlier.graph_hash == model.file.graph_hash
-    return Subject(model.spec.classes, model.file.graph_hash, model.draws, earlier if applies else None)
+    if earlier and earlier.graph_hash != model.file.graph_hash:
+        earlier = None
+    return Subject(model.spec.classes, model.file.graph_hash, model.draws, earlier, model.settings.views)
 
 
 def _fit(subject: Subject, measured: Measurement, settings: CalibrateSettings) -> CalibrationReport:
@@ -110,6 +111,8 @@ def calibrate_model(
     items = labelled_items(source, masks, inputs, spec.channels, spec.classes)
     measured = measure(loaded, items, spec.training_images, inputs, groups, progress)
     report = _fit(_subject(loaded, spec.calibration), measured, settings)
+    if not report.calibration.views:  # Views bring their own number of draws.
+        spec = spec.with_draws(report.calibration.passes)
     early_exit = spec.early_exit
     adaptive = None
     if runtime.adaptive and loaded.draws > 1:
@@ -117,10 +120,10 @@ def calibrate_model(
         early_exit, report.adaptive = _fit_adaptive(loaded, earlier, measured, settings, inputs, progress)
         adaptive = report.adaptive.calibration if report.adaptive else None
     elif spec.adaptive_calibration:
-        adaptive = carried_over(spec.adaptive_calibration, report.calibration)
+        adaptive = carried_over(spec.adaptive_calibration, report.calibration, spec.draws)
     spec = replace(spec, calibration=report.calibration, early_exit=early_exit, adaptive_calibration=adaptive)
     with output_file(Path(output), "calibrate"):
-        ModelFile(file.proto, spec.with_draws(loaded.draws)).write(Path(output))
+        ModelFile(file.proto, spec).write(Path(output))
     return report
 
 

@@ -93,8 +93,9 @@ def _say_report(report: "CalibrationReport", settings: CalibrateSettings) -> Non
             say(f"  The threshold accepts {certificate.accepted} of {certificate.cases} independent cases.")
         else:
             say("  NOT CERTIFIED: a threshold passes only if each scan is of another patient.")
-        if not fit.quality[name].is_certified:
-            _say_operating_points(of_class, fit.quality[name])
+        stored = fit.quality.get(name, of_class.fit)
+        if not stored.is_certified:
+            _say_operating_points(of_class, stored)
         say(f"  {ReviewRule(ReviewSettings(), fit).describe(name)}")
         if report.adaptive:
             rule = ReviewRule(ReviewSettings(), report.adaptive.calibration)

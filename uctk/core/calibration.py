@@ -46,17 +46,20 @@ class OodReference(Record, frozen=True):
     arrays: dict[str, bytes]
 
 
-class Calibration(Record, frozen=True):
+class Calibration(Record, frozen=True, omit_defaults=True):
     """A fit to labelled data, valid only for the graph and passes that it names."""
 
     graph_hash: str
     passes: int
+    """Dropout draws, or folders of predictions."""
     temperature: float
     min_dice: float
     risk: float
     confidence: float
     quality: dict[str, QualityFit]
     ood: OodReference | None
+    views: bool = False
+    """Whether it is for runs with `--views`."""
 
 
 class CalibrationFile(Record, frozen=True, kw_only=True):

@@ -36,7 +36,7 @@ def open_batch(path: Path) -> tuple[Path, Labels] | None:
 
 
 def _decided_on_page(project: Project) -> dict[str, Labelled]:
-    from uctk.annotate.pending import reviewed_batch
+    from uctk.review.labels import reviewed_batch
 
     decided = {}
     for folder, batch in project.rounds().items():

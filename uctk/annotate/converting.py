@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def _read(source: PathLike, settings: ConvertSettings, kind: str | None, inputs: InputSettings) -> Labels:
-    from uctk.annotate.pending import is_results, reviewed_labels
+    from uctk.review.labels import is_results, reviewed_labels
 
     if kind is None and is_results(Path(source)):
         return reviewed_labels(Path(source), settings.take or "accepted")

@@ -52,7 +52,7 @@ def _without_volumes(labels: Labels, archive: Path) -> Labels:
 
 
 def _read(project: Project, source: PathLike, kind: str | None = None) -> Labels:
-    from uctk.annotate.pending import is_results, reviewed_labels
+    from uctk.review.labels import is_results, reviewed_labels
 
     if kind is None and is_results(Path(source)):
         return _without_volumes(reviewed_labels(Path(source), "accepted"), Path(project.about.archive))

@@ -45,17 +45,18 @@ def read_verdicts(table: Path, images: Sequence[Labelled], archive: Path) -> lis
     has_decisions = _has_column(table, "decision")
     verdicts = defaultdict[int, list[Verdict]](list)
     unknown = []
-    for line, (path, frame, decision, reviewed, status) in rows:
+    for line, (path, frame, typed, reviewed, status) in rows:
+        decision = typed.lower().removesuffix("ed")
         meant = {index for name in matches[path] for index in by_name[name]}
         if len({images[index].source for index in meant}) > 1:
             raise UctkError(f"{table}, line {line}: {path!r} could be {some(sorted(matches[path]))}.")
         if not (meant or has_decisions):
             unknown.append(f"{finder.explain(path)} on line {line}")
-        if decision.lower() not in ("", "accept", "reject", "fix"):
-            raise UctkError(f"{table}, line {line}: the decision {decision!r} is not accept, reject or fix.")
+        if decision not in ("", "accept", "reject", "fix"):
+            raise UctkError(f"{table}, line {line}: the decision {typed!r} is not accept, reject or fix.")
         # A table of uctk's, such as scores.csv, lists images that nobody has looked at.
         is_undecided = has_decisions or reviewed.lower() == "no" or status.lower() in STATUSES
-        verdict = next((v for v in _VERDICTS if v == decision.lower()), "fix" if is_undecided else "listed")
+        verdict = next((v for v in _VERDICTS if v == decision), "fix" if is_undecided else "listed")
         number = _frame_number(frame, f"{table}, line {line}")
         for index in meant:
             if number in (None, images[index].frame):

@@ -125,6 +125,15 @@ def test_the_fast_decoders_give_the_pixels_of_pillow(tmp_path, name, options, lo
     assert np.array_equal(next(scan.frames(1)).load(), pixels)
 
 
+def test_a_tiny_file_of_deep_colour_is_refused_from_its_header(tmp_path):
+    data = bytearray(cv2.imencode(".png", np.dstack([TWELVE_BITS] * 3))[1])
+    data[16:24] = struct.pack(">II", 9000, 9000)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    (tmp_path / "a.png").write_bytes(data)
+    with pytest.raises(InputError, match="486 MB, over the limit"):
+        frames_of(tmp_path / "a.png")
+
+
 def test_a_tiny_gif_of_many_huge_frames_is_refused(tmp_path):
     dots = [Image.new("L", (1, 1), value) for value in range(200)]
     data = bytearray(save(tmp_path / "a.gif", dots[0], save_all=True, append_images=dots[1:]).read_bytes())

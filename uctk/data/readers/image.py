@@ -11,11 +11,11 @@ from typing import Any
 import cv2
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageMode, ImageOps
 
 from uctk.core.errors import InputError
 from uctk.core.records import Array, UInt8Array
-from uctk.data.readers.limits import MAX_PIXELS, check_clip, check_size, size_error
+from uctk.data.readers.limits import MAX_PIXELS, SMALL_PICTURE_BYTES, check_clip, check_packing, check_size
 from uctk.data.readers.pixels import Scale, drop_alpha, picture_scale, pool, spread, to_uint8
 from uctk.data.readers.scan import Frame, Geometry, Scan
 
@@ -24,6 +24,8 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000")
 _DEEP_MODES = ("I", "I;16", "I;16B", "I;16L", "F")
 _NATIVE_MODES = ("1", "L", "LA", "RGB", "RGBA", *_DEEP_MODES)
 _SIDEWAYS = (5, 6, 7, 8)
+_LARGE_PIXELS = SMALL_PICTURE_BYTES // 8
+"""No limit can apply below this, even with four channels of 16 bits."""
 _READ_AT_ONCE = 4_000_000
 """Bytes. A file under this size is opened only once."""
 
@@ -133,14 +135,22 @@ def _read_pages(path: Path, stride: int) -> Iterator[Frame]:
             yield Frame(index, partial(_show_page, scale, _page(picture, index)))
 
 
+def _check_large(picture: Image.Image, stored_bytes: int) -> None:
+    check_size(picture.height, picture.width)
+    mode = ImageMode.getmode(picture.mode)
+    sample_bytes = 2 if is_deep_colour(picture) else np.dtype(mode.typestr).itemsize
+    unpacked_bytes = picture.height * picture.width * len(mode.bands) * sample_bytes
+    check_packing(unpacked_bytes, stored_bytes, SMALL_PICTURE_BYTES)
+
+
 def read(path: Path) -> Scan:
     with path.open("rb") as file:
         start = file.read(_READ_AT_ONCE)
         whole = len(start) < _READ_AT_ONCE
         with Image.open(io.BytesIO(start) if whole else file, formats=_FORMATS) as picture:
             height, width = picture.height, picture.width
-            if height * width > MAX_PIXELS:
-                raise size_error(height, width)
+            if height * width > _LARGE_PIXELS:
+                _check_large(picture, path.stat().st_size)
             # Image.getexif, unlike PNG's own, decodes nothing.
             orientation = Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1)
             turned = orientation in _SIDEWAYS and picture.format != "TIFF"  # Pillow turns a TIFF's size.

@@ -14,19 +14,16 @@ MAX_PACKING = 100
 """Real scans pack to between a half and a twentieth of their size."""
 SMALL_BYTES = 100_000_000
 """Up to this size, any packing is allowed."""
+SMALL_PICTURE_BYTES = 3 * MAX_PIXELS
 MAX_PIXELS_PER_BYTE = 50_000
 """Of a clip with more than MAX_VOXELS pixels in all. A frozen screen in H.264 stays well under it."""
 
 
-def size_error(height: int, width: int) -> InputError:
-    if height < 1 or width < 1:
-        return InputError(f"the image is {width}x{height}: it has no pixels")
-    return InputError(f"the image is {width}x{height}, over the limit of {MAX_PIXELS // 10**6} megapixels")
-
-
 def check_size(height: int, width: int) -> None:
-    if height < 1 or width < 1 or height * width > MAX_PIXELS:
-        raise size_error(height, width)
+    if height < 1 or width < 1:
+        raise InputError(f"the image is {width}x{height}: it has no pixels")
+    if height * width > MAX_PIXELS:
+        raise InputError(f"the image is {width}x{height}, over the limit of {MAX_PIXELS // 10**6} megapixels")
 
 
 def check_frames(count: int) -> None:
@@ -54,9 +51,9 @@ def check_voxels(count: int) -> None:
         raise InputError(f"the volume has {count} voxels, over the limit of {MAX_VOXELS}")
 
 
-def check_packing(unpacked_bytes: int, stored_bytes: int) -> None:
+def check_packing(unpacked_bytes: int, stored_bytes: int, small_bytes: int = SMALL_BYTES) -> None:
     """For data that is held in memory whole."""
-    if unpacked_bytes > max(SMALL_BYTES, MAX_PACKING * stored_bytes):
+    if unpacked_bytes > max(small_bytes, MAX_PACKING * stored_bytes):
         raise InputError(
             f"the file would unpack from {stored_bytes / 1e6:.1f} MB to {unpacked_bytes / 1e6:.0f} MB, over "
             f"the limit of {MAX_PACKING} times its size. If it is not damaged, store it uncompressed"

@@ -3,6 +3,7 @@
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -75,12 +76,13 @@ def _read_header(file: BinaryIO, syntax: uid.UID) -> tuple[Dataset, PixelElement
 def _read_deflated_header(file: BinaryIO, syntax: uid.UID) -> tuple[Dataset, PixelElement | None]:
     most = limits.MAX_DEFLATED_HEADER_BYTES
     start = raw_data.unpack(file, "deflate", most)
-    header, element = _read_header(start, syntax)
-    if element is None and start.seek(0, os.SEEK_END) == most:
-        raise InputError(
-            f"its deflated header is over the limit of {most // 10**6} MB. Store it uncompressed"
-        )
-    return header, element
+    if len(start.getbuffer()) < most:
+        return _read_header(start, syntax)
+    with suppress(EOFError, OSError):  # As pydicom reports a sequence that is cut short.
+        header, element = _read_header(start, syntax)
+        if element:
+            return header, element
+    raise InputError(f"its deflated header is over the limit of {most // 10**6} MB. Store it uncompressed")
 
 
 class DicomFile:

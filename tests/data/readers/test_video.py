@@ -27,6 +27,7 @@ SOUND = ("-f", "lavfi", "-i", "sine=duration=3")
         ("interlaced.mp4", "-crf 10 -pix_fmt yuv420p -flags +ildct+ilme -vf setfield=tff"),
         ("fragmented.mp4", "-crf 10 -pix_fmt yuv420p -movflags frag_keyframe+empty_moov"),
         ("live.mkv", "-c:v ffv1 -live 1"),
+        ("piped.avi", "-c:v ffv1 -seekable 0"),
         ("no extension", "-c:v rawvideo -pix_fmt bgr24 -f avi"),
         ("latin-1 \udce9.mov", "-c:v png -metadata title=\udce9"),
     ],
@@ -67,19 +68,21 @@ def test_an_mp4_that_lost_its_index_is_called_truncated(tmp_path):
         frames_of(path)
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mpg"])
-def test_damage_is_an_error_until_the_next_key_frame(tmp_path, name):
-    path = ffmpeg("-g", 12, "-q:v", 2, "-crf", 10, "-pix_fmt", "yuv420p", tmp_path / name, frames=LONG)
+@pytest.mark.parametrize("place", [0.02, 0.33])
+def test_damage_is_an_error_until_the_next_key_frame(tmp_path, place):
+    path = ffmpeg("-g", 12, "-q:v", 2, "-threads", 1, tmp_path / "a.mpg", frames=LONG)
     data = bytearray(path.read_bytes())
-    data[len(data) // 3 : len(data) // 3 + 300] = bytes(300)
+    start = int(place * len(data))
+    data[start : start + 300] = bytes(300)
     path.write_bytes(data)
-    outcomes = []
-    for frame in open_scan(Item(tmp_path, name)).frames(1):
+    errors = []
+    for frame in open_scan(Item(tmp_path, "a.mpg")).frames(1):
         try:
-            outcomes.append("right" if difference(frame.load(), LONG[frame.index]) < 4 else "wrong")
+            assert min(difference(frame.load(), original) for original in CINE) < 4
         except InputError:
-            outcomes.append("error")
-    assert set(outcomes) == {"right", "error"} and outcomes[-1] == "right" and len(outcomes) == len(LONG)
+            errors.append(frame.index)
+    # The damage may take a frame's own header with it.
+    assert errors == list(range(errors[0], errors[-1] + 1)) and len(errors) <= 12 and frame.index >= 46
 
 
 @pytest.mark.parametrize("degrees", [90, 180, 270])

@@ -11,7 +11,6 @@ import numpy as np
 
 from uctk.core.errors import InputError
 from uctk.core.records import Array, UInt8Array
-from uctk.data.readers.limits import check_size  # noqa: F401
 
 Scale = Callable[[Array], UInt8Array]
 

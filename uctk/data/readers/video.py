@@ -19,6 +19,8 @@ from uctk.data.readers.scan import Frame, Geometry, Scan
 
 Opener = Callable[[], BinaryIO]
 
+_UNFINISHED_AVI_FRAMES = 2**30
+"""What FFmpeg states in an AVI that it wrote to a pipe."""
 _OPTIONS = {
     "protocol_whitelist": "none",  # A playlist with a video's name must not open other files or addresses.
     "max_pixels": str(MAX_PIXELS),
@@ -41,6 +43,11 @@ def _open(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         yield container, stream
 
 
+def _stated_frames(stream: av.VideoStream) -> int:
+    """0 if the file does not say."""
+    return 0 if stream.frames == _UNFINISHED_AVI_FRAMES else stream.frames
+
+
 def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame | None]:
     """None for each frame that is damaged, or that builds on a damaged one."""
     started = False  # A clip that was cut without re-encoding may begin with parts of earlier frames.
@@ -49,6 +56,7 @@ def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Vi
         try:
             frames = packet.decode()
         except av.FFmpegError:
+            started = started or packet.is_keyframe
             damaged = started
             if started:
                 yield None
@@ -56,7 +64,7 @@ def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Vi
         for frame in frames:
             assert isinstance(frame, av.VideoFrame)
             damaged = frame.is_corrupt or (damaged and not frame.key_frame)
-            started = started or not damaged
+            started = started or frame.key_frame or not damaged
             if started:
                 yield None if damaged else frame
 
@@ -85,7 +93,7 @@ def frames(open_file: Opener, stride: int) -> Iterator[Frame]:
     count = 0
     with open_file() as file:
         with _open(file) as (container, stream):
-            stated = stream.frames
+            stated = _stated_frames(stream)
             for count, frame in enumerate(_decode(container, stream), start=1):
                 check_frames(count)
                 if (count - 1) % stride == 0:
@@ -98,11 +106,13 @@ def frames(open_file: Opener, stride: int) -> Iterator[Frame]:
 def read(open_file: Opener) -> Scan:
     with open_file() as file, _open(file) as (container, stream):
         codec = stream.codec_context
-        check_clip(stream.frames, (codec.height, codec.width), container.size or 0)
+        check_clip(_stated_frames(stream), (codec.height, codec.width), container.size or 0)
         if codec.height and codec.width:
             check_size(codec.height, codec.width)
-        first = next(_decode(container, stream), None)  # Only a frame says how it is turned.
+        first = next(filter(None, _decode(container, stream)), None)  # Only a frame says how it is turned.
         if first is None:
             raise InputError("no frame of the video can be decoded: it is damaged or truncated")
         shape = (first.width, first.height) if _quarter_turns(first) % 2 else (first.height, first.width)
-        return Scan("clip", Geometry(shape), partial(frames, open_file), length=stream.frames or None)
+        return Scan(
+            "clip", Geometry(shape), partial(frames, open_file), length=_stated_frames(stream) or None
+        )

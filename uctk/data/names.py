@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,18 +30,25 @@ def tidy(text: str) -> str:
 
 
 def _parts(path: str) -> Parts:
-    path = _ESCAPED_BYTE.sub(lambda byte: chr(int(byte[1], 16)), tidy(path))
-    return tuple(part for part in path.replace("\\", "/").split("/") if part not in ("", ".", ".."))
+    path = tidy(path)
+    if "\\" in path:
+        path = _ESCAPED_BYTE.sub(lambda byte: chr(int(byte[1], 16)), path).replace("\\", "/")
+    return tuple([part for part in path.split("/") if part not in ("", ".", "..")])
 
 
 def _as_written(parts: Parts) -> Parts:
     return parts
 
 
+@lru_cache(maxsize=1024)
+def _telling(folders: Parts) -> Parts:
+    """Those that tell one image from another, in lower case."""
+    return tuple(folder.lower() for folder in folders if not _GENERIC_FOLDER.fullmatch(folder))
+
+
 def _loosely(parts: Parts) -> Parts:
     """In lower case, and without generic folders."""
-    folders = (folder for folder in parts[:-1] if not _GENERIC_FOLDER.fullmatch(folder))
-    return tuple(part.lower() for part in (*folders, *parts[-1:]))
+    return (*_telling(parts[:-1]), parts[-1].lower())
 
 
 def _as_uploaded(parts: Parts) -> Parts:
@@ -101,7 +108,9 @@ class Finder:
         """For all the paths of one file, which cannot have more than one folder in place of the root."""
         find = self._annotated if annotated else self._typed
         matches = {path: find(path) for path in paths}
-        places = {match.moved_from for path, match in matches.items() if match.names and _parts(path)[1:]}
+        places = {match.moved_from for match in matches.values() if match.moved_from}
+        if places and any(m.names and not m.moved_from and _parts(path)[1:] for path, m in matches.items()):
+            places.add(())
         return {
             path: set() if match.moved_from and len(places) > 1 else match.names
             for path, match in matches.items()
@@ -153,7 +162,7 @@ class Finder:
         parts = index.spell(parts)
         for start in range(len(parts)):
             if names := index.whole.get(parts[start:]):
-                in_front = _loosely((*parts[:start], ""))[:-1]
+                in_front = _telling(parts[:start])
                 if self._is_root(in_front):
                     yield _Match(set(names))
                 elif (absolute or start < len(parts) - 1) and not self._is_other_folder(in_front[-1]):
@@ -165,7 +174,7 @@ class Finder:
     def _root_folders(self) -> list[Parts]:
         """As given, and with links followed."""
         roots = (self._root, self._root.resolve()) if self._root else ()
-        return [_loosely((*_parts(str(root)), ""))[:-1] for root in roots]
+        return [_telling(_parts(str(root))) for root in roots]
 
     def _is_root(self, folders: Parts) -> bool:
         return not folders or any(root[-len(folders) :] == folders for root in self._root_folders)

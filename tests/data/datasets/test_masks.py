@@ -61,6 +61,7 @@ WITH_RING = FIRST + np.uint8(IGNORE) * RING
         ("png", paletted(1 - MASK, (255, 255, 255), BLACK), 0),
         ("png", cv2.GaussianBlur(WHITE, (3, 3), 0), 8),
         ("png", cv2.GaussianBlur(WHITE, (0, 0), 2), 40),
+        ("png", cv2.GaussianBlur(WHITE, (0, 0), 4), 120),
         ("jpg", WHITE, 0),
         ("jpg", np.dstack([WHITE, ZERO, ZERO]), 25),
     ],
@@ -104,6 +105,7 @@ def test_a_jpeg_of_several_labels_takes_the_nearest_listed_value(tmp_path):
         ([FIRST, 2 * SECOND], "2"),
         ([255 * FIRST + 100 * SECOND], "100"),
         ([coloured(BOTH, BLACK, RED, BLUE)], "#0000FF"),
+        ([coloured(BOTH, BLACK, RED, GREEN)], "#00ff00"),
     ],
 )
 def test_one_class_takes_no_second_label_unasked(tmp_path, masks, other):
@@ -205,7 +207,7 @@ def test_255_among_labels_is_ignored_in_the_whole_data_set(tmp_path, model):
     assert [int(row["true_px"]) for row in table(tmp_path / "out/scores.csv")].count(FIRST.sum()) == 2
     assert_truth(truth(source, TWO, mask_values=("0", "1")), *expected)
     assert_truth(truth(source, label_map=("255=lesion", "1=lesion")), FIRST + RING, FIRST + RING, SECOND)
-    for kind in ("masks", "voc"):
+    for kind in ("masks", "voc", "coco"):
         cli("convert", source, "--to", kind, "-o", tmp_path / kind)
         assert_truth(truth(tmp_path / kind), *expected)
 
@@ -267,7 +269,7 @@ def test_a_scan_is_never_thresholded_as_a_mask(tmp_path):
     with pytest.raises(UctkError, match=r"p01_tumor.png are named like masks, and look like scans"):
         truth(tmp_path)
     save(tmp_path / "p01_mask.png", FIRST)
-    with pytest.raises(UctkError, match=r"p01_other.png, p01_tumor.png, look like scans.*--mask-pattern"):
+    with pytest.raises(UctkError, match=r"p01_other.png, p01_tumor.png look like scans.*--mask-pattern"):
         truth(tmp_path)
     assert_truth(truth(tmp_path, mask_pattern=("*_mask",)), FIRST, None, None)
 

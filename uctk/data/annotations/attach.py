@@ -43,12 +43,9 @@ def _place(labels: Labels, items: list[Item], origin: PathLike) -> tuple[_Frames
     strays = []
     for image in labels.images:
         file = labels.files.get(image.name)
-        if file in name_at:
-            owners = {name_at[file]}
-        elif file and are_in_place:
-            owners = set()
-        else:
-            owners = by_path[paths[image.name]]
+        if file and are_in_place and file not in name_at:
+            continue
+        owners = {name_at[file]} if file in name_at else by_path[paths[image.name]]
         frame = None
         if not owners and (still := clip_and_frame(image.name)):
             clip, frame = still
@@ -159,23 +156,21 @@ def _annotations_and_images(source: Path) -> tuple[Path | None, Path]:
     return source, source.parent.parent if source.parent.name.lower() == "annotations" else source.parent
 
 
-def discover_labelled(
+def _find_truth(
     source: PathLike,
     inputs: InputSettings,
     masks: PathLike | None,
     channels: int | None,
-    classes: Sequence[str] = (),
-    training: bool = False,
+    classes: Sequence[str],
+    training: bool,
 ) -> Listing:
-    """`source` or `masks` may be annotations. With no `classes`, the listing has the data set's own."""
     images = Path(source).absolute()
     if masks is None:
         masks, images = _annotations_and_images(images)
     home = images if images.is_dir() else images.parent
 
     def attach(origin: PathLike, kind: str | None = None) -> Listing:
-        # The images that a format leaves without labels are settled here, not while it is read.
-        reading = msgspec.structs.replace(inputs, files=None, unpaired=None)
+        reading = msgspec.structs.replace(inputs, files=None)
         labels = read_labels(origin, [home], kind, classes if len(classes) > 1 else (), reading)
         return _attach(labels, images, origin, inputs, classes, training)
 
@@ -195,3 +190,20 @@ def discover_labelled(
     if _has_review_marks(listing):
         return attach(listing.mask_root, "masks")
     return with_legends(without_model_output(listing, inputs), inputs, classes)
+
+
+def discover_labelled(
+    source: PathLike,
+    inputs: InputSettings,
+    masks: PathLike | None,
+    channels: int | None,
+    classes: Sequence[str] = (),
+    training: bool = False,
+) -> Listing:
+    """`source` or `masks` may be annotations. With no `classes`, the listing has the data set's own."""
+    listing = _find_truth(source, inputs, masks, channels, classes, training)
+    if listing.stray_masks and not training:  # Training stops for them.
+        log.warning(
+            "No image was found for the label(s) %s. They are left out.", some(listing.stray_masks, 3)
+        )
+    return listing

@@ -13,12 +13,13 @@ from uctk.data.datasets.item import Item
 from uctk.data.datasets.mask_values import MAX_LABEL, distinct, interior
 from uctk.data.readers.scans import open_scan
 
-_FEWEST_SCAN_LEVELS = 16
-_TEXTURED_SHARE = 0.002
-_SHADED_SHARE = 0.35
+_FEWEST_SCAN_LEVELS = 5
+_TEXTURED_SHARE = 0.001
+_SPECKLE_WIDTH = 6
+_SHADED_SHARE = 0.5
 _OUTLINE_RATIO = 4
 """A closed line is an outline if, filled, it covers this many times its own area."""
-_PIXELS_PER_MASK_BYTE = 100
+_PIXELS_PER_MASK_BYTE = 50
 """PNG cannot code speckle in so little room."""
 
 
@@ -29,15 +30,21 @@ def looks_like_scan(levels: Array) -> bool:
         return False
     grey = cv2.normalize(levels, levels.astype(np.uint8), 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)
     smooth = cv2.blur(grey, (5, 5))
-    mid_tones = interior((smooth > 8) & (smooth < 224), 7)
-    slopes = np.sign(np.diff(grey.astype(np.int16))[mid_tones[:, 1:]])
-    steps = slopes[slopes != 0]
-    turns = np.count_nonzero(steps[1:] != steps[:-1])
-    is_textured = turns > max(_TEXTURED_SHARE * grey.size, slopes.size / 16) and steps.size > slopes.size / 3
-    is_shaded = (
-        count > 2 * MAX_LABEL and mid_tones.mean() > _SHADED_SHARE and not _has_plateau(grey[mid_tones])
-    )
-    return bool(is_textured or is_shaded)
+    mid_tones = interior((smooth > 8) & (smooth < 240), 7)
+    if _has_speckle(grey, mid_tones):
+        return True
+    is_shaded = count > 2 * MAX_LABEL and bool(mid_tones.mean() > _SHADED_SHARE)
+    return is_shaded and not _has_plateau(grey[mid_tones])
+
+
+def _has_speckle(grey: Array, where: Array) -> bool:
+    """Whether the level goes up and down across an area that is wider than JPEG's ringing."""
+    slopes = np.sign(np.diff(grey.astype(np.int16), prepend=0))
+    is_busy = cv2.blur((slopes != 0).astype(np.float32), (5, 5)) > 1 / 3
+    places = np.flatnonzero(interior(is_busy & where, 9) & (slopes != 0))
+    steps = slopes.ravel()[places]
+    turns = int(np.count_nonzero((steps[1:] != steps[:-1]) & (np.diff(places) <= _SPECKLE_WIDTH)))
+    return turns > max(_TEXTURED_SHARE * grey.size, steps.size / 12)
 
 
 def _has_plateau(grey: Array) -> bool:
@@ -50,7 +57,7 @@ def is_too_small_for_a_scan(path: str | Path) -> bool:
     try:
         with open(path, "rb", buffering=0) as file:
             header = file.read(25)
-            size = os.fstat(file.fileno()).st_size
+            size = file.seek(0, os.SEEK_END)
     except OSError:
         return False
     if len(header) < 25 or not header.startswith(b"\x89PNG"):

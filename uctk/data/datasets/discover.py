@@ -76,7 +76,7 @@ def sibling_masks(root: Path) -> Path | None:
 
 def _channel_groups(root: Path, names: list[str], channels: int | None) -> dict[str, tuple[str, ...]]:
     """nnU-Net's case_0000, case_0001, ...: the later channels of each first file."""
-    volumes = {name for name in names if split_name(name)[1] in VOLUME_FORMATS}
+    volumes = {name for name in names if "_0" in name and split_name(name)[1] in VOLUME_FORMATS}
     groups = {}
     for first in filter(None, map(_FIRST_CHANNEL.fullmatch, volumes)):
         rest: list[str] = []

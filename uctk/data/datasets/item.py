@@ -19,7 +19,7 @@ class Item:
     problem: str = ""
     """Why it cannot be used, where the search already knows."""
     shapes: str | None = field(default=None, repr=False)
-    """The truth from an annotation format, as JSON: height, width and a list of shapes."""
+    """Its annotation as JSON: height, width and the shapes, or those of each frame."""
     legend: str | None = field(default=None, repr=False)
     """What the values in its masks mean, as JSON. It is settled once for a whole data set."""
     review: str | None = None

@@ -73,6 +73,8 @@ class ValuesInUse:
     exact: set[str] = field(default_factory=set)
     approximate: set[str] = field(default_factory=set)
     """Those of lossy files."""
+    beside_others: set[str] = field(default_factory=set)
+    """Those that share a mask with another value."""
     has_255_beside_labels: bool = False
     has_faint_mask: bool = False
     """One is all soft edge, with no value of its own."""
@@ -80,6 +82,8 @@ class ValuesInUse:
     def add(self, mask: StoredMask) -> None:
         values = mask.values
         (self.approximate if mask.lossy else self.exact).update(values)
+        if len(values) > 1:
+            self.beside_others |= values
         self.has_faint_mask |= mask.is_soft and not values
         if "255" in values and not mask.is_soft and any(map(_is_label_number, values)):
             self.has_255_beside_labels = True
@@ -87,18 +91,20 @@ class ValuesInUse:
     def update(self, other: "ValuesInUse") -> None:
         self.exact |= other.exact
         self.approximate |= other.approximate
+        self.beside_others |= other.beside_others
         self.has_255_beside_labels |= other.has_255_beside_labels
         self.has_faint_mask |= other.has_faint_mask
+
+    def are_one_label(self, values: set[str]) -> bool:
+        """Whether they are ways in which different masks mark the same thing."""
+        are_alike = values <= _PLAIN_FOREGROUND or values <= _BENIGN_AND_MALIGNANT
+        return len(values) == 1 or (are_alike and len(values & self.beside_others) < 2)
 
     def to_ignore(self, classes: Sequence[str]) -> set[str]:
         """255 among label numbers marks pixels that nobody judged. Elsewhere it is white."""
         has_several_labels = any(_is_label_number(value) and value != "1" for value in self.exact)
         ignores_255 = self.has_255_beside_labels or (has_several_labels and len(classes) != 1)
         return self.exact & ({"-1", "255"} if ignores_255 else {"-1"})
-
-
-def _is_one_label(values: set[str]) -> bool:
-    return len(values) == 1 or values <= _PLAIN_FOREGROUND or values <= _BENIGN_AND_MALIGNANT
 
 
 class LegendMaker:
@@ -135,11 +141,11 @@ class LegendMaker:
             labels[value] = names[index] if names else index + 1
         return labels
 
-    def _name_the_rest(self, rest: set[str], legend: Legend, used: set[str]) -> Legend:
+    def _name_the_rest(self, rest: set[str], legend: Legend, used: set[str], are_one: bool) -> Legend:
         """For values that nothing lists."""
         names = self._class_list.classes if self._class_list else []
         others = [self._mapped.get(value, str(legend[value])) for value in used - rest]
-        is_alone = _is_one_label(rest) and all(map(reserved, others))
+        is_alone = are_one and all(map(reserved, others))
         if self._listed or self._class_list:
             if is_alone and not self._listed and len(names) == 1:
                 return dict.fromkeys(rest, names[0])
@@ -184,7 +190,7 @@ class LegendMaker:
         labels |= dict.fromkeys(in_use.to_ignore(self._classes) - labels.keys(), IGNORED)
         labels |= {value: value for value in self._mapped}
         if rest := used - labels.keys():
-            labels |= self._name_the_rest(rest, labels, used)
+            labels |= self._name_the_rest(rest, labels, used, in_use.are_one_label(rest))
         if rest := used - labels.keys():
             if not self._has_any_other:
                 raise self._refuse(rest, used)

@@ -98,6 +98,14 @@ def parse_values(values: Sequence[str]) -> InputSettings:  # SHIM
     return InputSettings(mask_values=tuple(values))  # SHIM
 
 
+@functools.cache
+def _shape_decoder() -> "msgspec.json.Decoder[tuple[int, int, list[Shape] | dict[int, list[Shape]]]]":
+    """For `Item.shapes`. Scoring imports this module, and has no use for pycocotools."""
+    from uctk.data.shapes import Shape
+
+    return msgspec.json.Decoder(tuple[int, int, list[Shape] | dict[int, list[Shape]]])
+
+
 def _with_outlines_filled(labels: UInt8Array) -> UInt8Array:
     """Where one outline lies inside another, the smaller shows."""
     numbers = [number for number in distinct(labels).tolist() if number not in (0, IGNORE)]
@@ -152,10 +160,7 @@ class GroundTruth:
 
     def _read_shapes(self, stored: str) -> tuple[tuple[int, int], dict[int, list["Shape"]]]:
         """Their height and width, and those of each labelled frame."""
-        from uctk.data.shapes import Shape
-
-        layout = tuple[int, int, list[Shape] | dict[int, list[Shape]]]
-        height, width, shapes = msgspec.json.decode(stored, type=layout)
+        height, width, shapes = _shape_decoder().decode(stored)
         is_still = isinstance(shapes, list)
         if self._scan.kind != ("image" if is_still else "clip"):
             kind = "still image" if self._scan.kind == "image" else self._scan.kind

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from uctk.core.errors import UctkError
 from uctk.data.readers.formats import VOLUME_FORMATS
-from uctk.data.readers.scans import format_of, split_name
+from uctk.data.readers.scans import split_name
 from uctk.settings import InputSettings
 
 SUFFIXES = ("_mask", "_tumor", "_other", "_annotation", "_gt", "_segmentation", "_label", "-label", ".seg")
@@ -111,6 +111,8 @@ class Matcher:
             self._patterns.append(_Pattern.of_suffixes(suffixes))
         if self._takes_usual_names:
             self._patterns.append(_Pattern(_PREFIXED))
+        any_name = [_MASK_WORD, *(pattern.mask.pattern for pattern in self._patterns)]
+        self._names_a_mask = re.compile("|".join(any_name), re.IGNORECASE)
 
     @cached_property
     def _by_stem(self) -> _Index:
@@ -127,7 +129,7 @@ class Matcher:
     def _by_stem_without_prefix(self) -> _Index:
         index: _Index = defaultdict(list)
         for (folder, stem), names in self._by_stem.items():
-            if not any(pattern.image_stem(stem) for pattern in self._patterns):
+            if not self._names_a_mask.fullmatch(stem):
                 index[folder, _IMAGE_PREFIX.sub("", stem)] += names
         return index
 
@@ -179,6 +181,8 @@ class Matcher:
             yield stem, names if len(names) == 1 else []
 
     def _owners(self, folder: str, stem: str, in_mask_tree: bool) -> list[str]:
+        if not (in_mask_tree or is_mask_folder(folder) or self._names_a_mask.fullmatch(stem)):
+            return []
         for image_stem, names in self._candidates(folder, stem, in_mask_tree):
             if len(names) > 1:  # Case counts where it tells two images apart.
                 names = [n for n in names if image_stem in (_stem(n), n.rpartition("/")[2])] or names
@@ -190,13 +194,14 @@ class Matcher:
 
     def add(self, pairs: Pairs, name: str, mask_tree: str = "") -> None:
         """Record `name` if it is some image's mask. It runs from `mask_tree`, if the masks have their own."""
-        if format_of(name) not in _MASK_FORMATS:
-            return
         folder, _, file = name.rpartition("/")
+        stem, file_format = split_name(file)
+        if file_format not in _MASK_FORMATS:
+            return
         mask = name
-        owners = self._owners(folder, split_name(file)[0], bool(mask_tree))
+        owners = self._owners(folder, stem, bool(mask_tree))
         if (
-            not owners and folder and format_of(name) == "image"
+            not owners and folder and file_format == "image"
         ):  # a clip's masks: a folder named after it, with a file per frame
             parent, _, last = folder.rpartition("/")
             mask = folder

@@ -36,6 +36,7 @@ class _Findings:
     scans: list[str] = field(default_factory=list)
     outlines: list[str] = field(default_factory=list)
     by_border_value: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    beside_border_value: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     has_wrong_size: bool = False
 
     def update(self, other: "_Findings") -> None:
@@ -44,6 +45,7 @@ class _Findings:
         self.outlines += other.outlines
         for value, names in other.by_border_value.items():
             self.by_border_value[value] += names
+            self.beside_border_value[value] |= other.beside_border_value[value]
 
     def add(self, mask: StoredMask, name: str) -> None:
         is_frame = mask.levels.ndim == 2
@@ -53,6 +55,7 @@ class _Findings:
         self.in_use.add(mask)
         if border_value := mask.border_value():
             self.by_border_value[border_value].append(name)
+            self.beside_border_value[border_value] |= mask.values
         elif is_frame and looks_like_outline(mask.marked()):
             self.outlines.append(name)
 
@@ -76,7 +79,7 @@ def _look_at(item: Item, inputs: InputSettings, by_colour: bool) -> _Findings:
 
 def _some_masks(names: list[str]) -> str:
     names = list(dict.fromkeys(names))
-    return f"{len(names)} mask(s), such as {', '.join(names[:3])},"
+    return f"The mask(s) {some(names, 3)}"
 
 
 def _refuse_faults(findings: _Findings, maker: LegendMaker, inputs: InputSettings, ignored: set[str]) -> None:
@@ -87,7 +90,7 @@ def _refuse_faults(findings: _Findings, maker: LegendMaker, inputs: InputSetting
         )
     for value, names in findings.by_border_value.items():
         if not maker.states(value) and value not in ignored:
-            others = sorted(findings.in_use.exact - {value}) or ["0"]
+            others = sorted(findings.beside_border_value[value] - {value}) or ["0"]
             raise UctkError(
                 f"{_some_masks(names)} have no clear background: the value {value}, not 0, runs along their "
                 "border. List each label's value with --mask-values, background first: "

@@ -65,6 +65,17 @@ def test_a_voc_file_labels_only_the_image_of_its_own_folder(tmp_path, layout):
     assert [labels is not None for labels in truth(tmp_path).values()] == [False, True]
 
 
+def test_a_subset_never_takes_the_labels_of_another(tmp_path):
+    scans(tmp_path, "images/train/a.png", "images/val/a.png", "images/val/normal.png")
+    (tmp_path / "labels/val").mkdir(parents=True)
+    (tmp_path / "labels/val/a.txt").write_text("0 0.25 0.25 0.5 0.25 0.5 0.5 0.25 0.5\n")
+    (tmp_path / "data.yaml").write_text("names: [nodule]\n")
+    with pytest.raises(UctkError, match="None of the images"):
+        truth(tmp_path / "images/train", masks=tmp_path / "data.yaml")
+    labels = truth(tmp_path / "images/val", masks=tmp_path / "data.yaml", unpaired="empty")
+    assert_truth(labels, block(24, 18, 48, 36), 0 * FIRST)
+
+
 def test_a_bare_name_is_as_ambiguous_when_only_some_files_are_listed(tmp_path):
     scans(tmp_path, "p1/a.png", "p2/a.png")
     labels = write_coco(tmp_path / "x.json", {"a.png": {"lesion": FIRST}})

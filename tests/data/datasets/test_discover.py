@@ -123,7 +123,7 @@ def names(source, **settings):
 def test_no_scan_is_left_out_for_its_name(tmp_path, ending):
     scans = [f"{stem}.{ending}" for stem in ("gt_p01", "labels/p01", "p01", "p01_other", "p01_tumor")]
     for seed, name in enumerate(scans):
-        save(tmp_path / name, speckle(seed) // 4 if seed % 2 else small_phantom(seed)[0])
+        save(tmp_path / name, speckle(seed) // 8 if seed % 2 else small_phantom(seed)[0])
     for stem in ("p01_mask", "p01_tumor_mask", "masks/p01", "masks/gone"):
         save(tmp_path / f"{stem}.{ending}", 255 * FIRST)
     (tmp_path / "p01_tumor2.png").write_bytes(b"cut short")

@@ -212,6 +212,11 @@ def test_255_among_labels_is_ignored_in_the_whole_data_set(tmp_path, model):
         assert_truth(truth(tmp_path / kind), *expected)
 
 
+def test_vocs_void_colour_is_ignored(tmp_path):
+    data_set(tmp_path, coloured(FIRST + 2 * RING, BLACK, (128, 0, 0), (224, 224, 192)))
+    assert_truth(truth(tmp_path), WITH_RING)
+
+
 def test_a_stray_low_pixel_does_not_make_white_ignored(tmp_path):
     mask = 255 * FIRST
     mask[9, 20:30] = 1

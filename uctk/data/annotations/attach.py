@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -19,6 +19,7 @@ from uctk.data.classes import BACKGROUND, classes_of, match_classes, reserved
 from uctk.data.datasets.class_lists import LABEL_MAP
 from uctk.data.datasets.discover import Listing, discover, only_listed, sibling_masks
 from uctk.data.datasets.item import Item
+from uctk.data.datasets.pairing import is_mask_folder
 from uctk.data.datasets.survey import with_legends, without_model_output
 from uctk.data.names import Finder
 from uctk.data.readers.scans import open_scan, split_name
@@ -31,6 +32,16 @@ _FramesOf = dict[str, dict[int | None, Labelled]]
 """Each input's labels, by frame. A still image's frame is None."""
 
 
+def _paths_beside(labels: Labels, names: Iterable[str], root: Path, origin: Path) -> dict[str, str]:
+    """Of images that lie elsewhere in the inputs' data set. A format may not state their subset."""
+    home = origin if origin.is_dir() else origin.parent
+    home = home.parent if is_mask_folder(home.name) else home
+    files = {name: labels.files[name] for name in names if name in labels.files and root.is_relative_to(home)}
+    return {
+        name: file.relative_to(home).as_posix() for name, file in files.items() if file.is_relative_to(home)
+    }
+
+
 def _place(labels: Labels, items: list[Item], origin: PathLike) -> tuple[_FramesOf, list[str]]:
     """The labels of each input, and a description of those that belong to none."""
     finder = Finder((item.name for item in items), items[0].root)
@@ -38,6 +49,7 @@ def _place(labels: Labels, items: list[Item], origin: PathLike) -> tuple[_Frames
     # Where the files that were found are these inputs, any other file is another image, whatever its name.
     are_in_place = any(file in name_at for file in labels.files.values())
     paths = {name: path for name, path in labels.paths.items() if labels.files.get(name) not in name_at}
+    paths |= _paths_beside(labels, paths, items[0].root, Path(origin).absolute())
     by_path = find_paths(finder, list(paths.values()))
     placed: _FramesOf = defaultdict(dict)
     strays = []

@@ -40,7 +40,7 @@ def looks_like_scan(levels: Array) -> bool:
 def _has_speckle(grey: Array, where: Array) -> bool:
     """Whether the level goes up and down across an area that is wider than JPEG's ringing."""
     slopes = np.sign(np.diff(grey.astype(np.int16), prepend=0))
-    is_busy = cv2.blur((slopes != 0).astype(np.float32), (5, 5)) > 1 / 3
+    is_busy = cv2.blur((slopes != 0).astype(np.float32), (5, 5)) > 1 / 6
     places = np.flatnonzero(interior(is_busy & where, 9) & (slopes != 0))
     steps = slopes.ravel()[places]
     turns = int(np.count_nonzero((steps[1:] != steps[:-1]) & (np.diff(places) <= _SPECKLE_WIDTH)))

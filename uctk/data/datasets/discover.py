@@ -15,7 +15,7 @@ from uctk.core.parallel import ordered_map
 from uctk.data.datasets.appearance import is_scan_file, is_too_small_for_a_scan
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.pairing import Matcher, Pairs, folder_of, is_mask_folder, neutral
-from uctk.data.datasets.walk import walk as walk
+from uctk.data.datasets.walk import walk
 from uctk.data.readers.formats import VOLUME_FORMATS
 from uctk.data.readers.scans import data_files, group_series, split_name
 from uctk.data.tables import read_by_path

@@ -26,6 +26,8 @@ Legend = dict[str, str | int]
 
 _VALUE = re.compile(r"-?\d+|#[0-9a-fA-F]{6}")
 _PLAIN_FOREGROUND = {"1", "65535", *map(str, range(240, 256))}
+_ALWAYS_IGNORED = {"-1", "#e0e0c0"}
+"""As LabelMe numbers such pixels, and as VOC colours them."""
 _BENIGN_AND_MALIGNANT = {"#00ff00", "#ff0000"}
 """Breast data sets such as BUS-UCLM colour their lesions so."""
 
@@ -104,7 +106,7 @@ class ValuesInUse:
         """255 among label numbers marks pixels that nobody judged. Elsewhere it is white."""
         has_several_labels = any(_is_label_number(value) and value != "1" for value in self.exact)
         ignores_255 = self.has_255_beside_labels or (has_several_labels and len(classes) != 1)
-        return self.exact & ({"-1", "255"} if ignores_255 else {"-1"})
+        return self.exact & (_ALWAYS_IGNORED | {"255"} if ignores_255 else _ALWAYS_IGNORED)
 
 
 class LegendMaker:

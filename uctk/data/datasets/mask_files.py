@@ -17,7 +17,7 @@ from uctk.data.readers.scan import Scan
 from uctk.data.readers.scans import format_of, read_volume_mask, split_name
 
 if TYPE_CHECKING:
-    from uctk.data.readers.volume_mask import VolumeMask
+    from uctk.data.readers.volumes.mask import VolumeMask
 
 
 class MaskFile(Protocol):

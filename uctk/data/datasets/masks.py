@@ -11,7 +11,7 @@ import numpy as np
 
 from uctk.core.errors import InputError, UctkError
 from uctk.core.records import IGNORE, UInt8Array
-from uctk.data.classes import MAX_CLASSES, class_number
+from uctk.data.classes import class_number
 from uctk.data.datasets.appearance import filled
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.legend import Legend, LegendMaker, ValuesInUse, is_by_colour
@@ -24,8 +24,6 @@ from uctk.settings import InputSettings
 
 if TYPE_CHECKING:
     from uctk.data.shapes import Shape
-
-__all__ = ["MAX_CLASSES", "GroundTruth", "LabelDecoder", "StoredLegend", "scale_of"]
 
 
 class StoredLegend(msgspec.Struct, omit_defaults=True):
@@ -46,11 +44,6 @@ class LabelDecoder:
 
     classes: tuple[str, ...]
     inputs: InputSettings
-    names: tuple[str, ...] | None = None  # SHIM
-
-    def __post_init__(self) -> None:  # SHIM
-        if self.names is not None:  # SHIM
-            object.__setattr__(self, "classes", tuple(self.names))  # SHIM
 
     @staticmethod
     def of(classes: Sequence[str], inputs: InputSettings) -> "LabelDecoder":
@@ -92,10 +85,6 @@ class LabelDecoder:
             for shape, number in zip(shapes, numbers, strict=True)
         ]
         return paint(drawn, numbers, size)
-
-
-def parse_values(values: Sequence[str]) -> InputSettings:  # SHIM
-    return InputSettings(mask_values=tuple(values))  # SHIM
 
 
 @functools.cache

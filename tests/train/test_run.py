@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 
 import uctk
-from tests.support import TINY, cli, random_smp, save, small_phantom, table, write_phantoms
+from tests.support import TINY, cli, frames_of, random_smp, save, small_phantom, table, write_phantoms
 from uctk.core.model_file import ModelFile
 from uctk.core.parallel import silent
 from uctk.data.annotations.write import write_labels
@@ -206,3 +206,27 @@ def test_an_accepted_set_keeps_its_marks_and_certified_masks_measure_nothing(no_
     assert measured == {name for name in held if marks[name] != "certified"} != held
     counts = load_trained(tmp_path / "run")[0].provenance["marks"]
     assert counts == Counter(marks[name] for name in side(tmp_path / "run", "train"))
+
+
+def test_an_earlier_tasks_held_out_images_stay_so_or_lose_that_name(first, no_export, tmp_path):
+    both = write_phantoms(tmp_path / "both", range(30))
+    summary = uctk.adapt_model(first, both, tmp_path / "run", ADAPT)
+    assert side(first, "val") < side(tmp_path / "run", "val") and summary.metrics["not_held_out"] == []
+    rows = [f"p{n}.png,{'val' if n > 25 else 'train'}" for n in range(30)]
+    (tmp_path / "split.csv").write_text("\n".join(["path,split", *rows]))
+    summary = uctk.adapt_model(
+        first, both, tmp_path / "typed", replace(ADAPT, split=str(tmp_path / "split.csv"))
+    )
+    assert summary.metrics["not_held_out"] == ["old"]
+
+
+def test_training_and_scoring_give_the_network_the_same_image(first, tmp_path):
+    settings = replace(ONE_EPOCH, resize="bilinear", antialias=True, pad=True, clahe=True)
+    uctk.train_model(first.parent / "old", tmp_path / "run", settings)
+    spec = load_trained(tmp_path / "run")[0]
+    data = load_dataset([first.parent / "old"], (), settings, InputSettings(), silent)
+    model = uctk.load(tmp_path / "run/model.onnx", device="cpu")
+    scan, (pixels,) = frames_of(data.items[1].path)
+    assert (data.frames[1, :1] == model.prepare(pixels, scan.geometry)[0]).all()
+    assert spec.preprocessing == model.spec.preprocessing == settings.preprocessing
+    assert not data.frames[1, 1, :4].any()

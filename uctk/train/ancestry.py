@@ -8,8 +8,7 @@ from pathlib import Path
 from uctk.core.errors import UctkError
 from uctk.core.parallel import ordered_map
 from uctk.data.datasets.item import Item
-from uctk.data.datasets.seen import UNRECORDED, frame_hash, merge_hashes
-from uctk.data.readers.scans import open_scan
+from uctk.data.datasets.seen import UNRECORDED, file_hashes, merge_hashes
 from uctk.data.tables import read_table
 from uctk.nn import checkpoint
 from uctk.train.tasks import Lineage
@@ -24,18 +23,13 @@ class Ancestry:
     """Some ancestor has such an ancestor itself."""
 
 
-def _hashes_of_file(item: Item) -> bytes:
-    scan = open_scan(item)
-    return b"".join(frame_hash(scan, frame.load()) for frame in scan.frames(1))
-
-
 def _from_split_table(run: Path) -> bytes:
     """A run of the first release stored no hashes, but names its images. They may still be in place."""
     with contextlib.suppress(UctkError, OSError):
         root = Path(Lineage.read(run).tasks[-1].root)
         rows = read_table(run / "split.csv", ("path", "split"))
         items = [Item(root, name.removeprefix("./")) for _, (name, side) in rows if side == "train"]
-        return merge_hashes(*ordered_map(_hashes_of_file, items))
+        return merge_hashes(*ordered_map(file_hashes, items))
     return b""
 
 

@@ -12,10 +12,17 @@ from uctk.settings.training import FitSettings
 from uctk.train.dataset import Dataset
 
 
-def held_out(data: Dataset, groups: Array, settings: FitSettings, trained: Array | None = None) -> Array:
+def held_out(
+    data: Dataset,
+    groups: Array,
+    settings: FitSettings,
+    trained: Array | None = None,
+    validated: Array | None = None,
+) -> Array:
     """Whether each item is for validation. Random splits keep the mix of folders and classes.
 
-    `trained` marks the items that the starting weights or the teacher have seen.
+    `trained` marks the items that the starting weights or the teacher have seen, and `validated` those
+    that measure an earlier task.
     """
     names = [item.name for item in data.items]
     is_truth = data.is_truth
@@ -33,9 +40,15 @@ def held_out(data: Dataset, groups: Array, settings: FitSettings, trained: Array
         # Only truth counts towards the share. Certified masks follow their patients.
         truth_groups = groups[is_truth]
         barred = None if trained is None else np.isin(truth_groups, groups[trained])
+        kept = None if validated is None else np.isin(truth_groups, groups[validated])
         truth_strata = list(itertools.compress(strata, is_truth))
         truth_held = validation_split(
-            truth_groups, settings.validation, settings.seed, strata=truth_strata, trained=barred
+            truth_groups,
+            settings.validation,
+            settings.seed,
+            strata=truth_strata,
+            trained=barred,
+            validated=kept,
         )
         held = np.isin(groups, truth_groups[truth_held])
     if not held.any() and trained is not None and trained.any():

@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from uctk.core.errors import UctkError
+from uctk.core.errors import InputError, UctkError
 from uctk.core.files import encode_json
 from uctk.core.model_file import ModelFile
 from uctk.core.ownership import OwnedFolder
-from uctk.core.parallel import Progress
+from uctk.core.parallel import Progress, ordered_map
 from uctk.core.records import Array
 from uctk.core.spec import Spec
 from uctk.data.datasets.patients import Patients, independent_groups
-from uctk.data.datasets.seen import UNRECORDED, merge_hashes, were_seen
+from uctk.data.datasets.seen import UNRECORDED, file_hashes, merge_hashes, were_seen
 from uctk.nn.checkpoint import member_path
 from uctk.score.run import Summary
 from uctk.settings import GroupSettings, InputSettings
@@ -30,7 +30,7 @@ from uctk.train.exemplars import choose_exemplars
 from uctk.train.folder import MODEL, claim, open_run, version_1_split
 from uctk.train.members import Start, export_members, train_member, write_history
 from uctk.train.split import held_out
-from uctk.train.tasks import Lineage, Task
+from uctk.train.tasks import Lineage, StoredItem, Task
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +60,26 @@ class Inheritance:
     """The held-out part may have been seen by weights that carry no record of their training images."""
 
 
-def _split(request: Request, data: Dataset, ancestry: Ancestry) -> Array:
+def _measuring(task: Task, data: Dataset, old_data: Sequence[str]) -> Array:
+    """Which of the new items are among an earlier task's held-out ones."""
+
+    def hashes(stored: StoredItem) -> bytes:
+        item = task.locate(stored, old_data)
+        try:
+            return file_hashes(item) if item else b""
+        except InputError:
+            return b""
+
+    return were_seen(data.hashes, b"".join(ordered_map(hashes, task.items)))
+
+
+def _split(request: Request, data: Dataset, ancestry: Ancestry, validated: Array) -> Array:
     patients = Patients(data.items, request.groups)
     groups = independent_groups(data.items, patients, signatures=data.signatures)
     if not all(map(patients.is_known, data.items)):
         log.info("Nothing names the patients, so only near-duplicates stay together in the split.")
-    return held_out(data, groups, request.settings, were_seen(data.hashes, ancestry.training_images))
+    trained = were_seen(data.hashes, ancestry.training_images)
+    return held_out(data, groups, request.settings, trained, validated)
 
 
 def _with_training_record(spec: Spec, data: Dataset, held: Array, inherited: Inheritance) -> Spec:
@@ -116,9 +130,14 @@ def learn_task(
     inherited: Inheritance,
 ) -> Summary:
     """`starts` has one for each member. `settings` are those asked for, with what the data settles."""
+    earlier_tasks = inherited.lineage.tasks
+    measuring = [_measuring(task, data, inherited.old_data) for task in earlier_tasks]
     held = version_1_split(request.run, data)
     if held is None:
-        held = _split(request, data, inherited.ancestry)
+        held = _split(request, data, inherited.ancestry, np.any([np.zeros(len(data.items)), *measuring], 0))
+    for earlier_task, items in zip(earlier_tasks, measuring, strict=True):
+        if items[~held].any():
+            earlier_task.held_out = False
     log.info(
         "Training on %d inputs, with %d held out and %d class(es).",
         (~held).sum(),

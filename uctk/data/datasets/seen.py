@@ -11,7 +11,9 @@ import numpy as np
 
 from uctk.core.records import Array
 from uctk.data.datasets.duplicates import SIGNATURE_LENGTH, signature
+from uctk.data.datasets.item import Item
 from uctk.data.readers.scan import Scan
+from uctk.data.readers.scans import open_scan
 
 UNRECORDED = "unrecorded_training_images"
 """In the provenance of a model that has also learned from images of which it has no hash."""
@@ -40,6 +42,12 @@ def frame_hash(scan: Scan, pixels: Array, known_signature: Array | None = None) 
             return np.packbits(np.einsum("ij,j", _projections(), structure) > 0).tobytes()
     # Slices of different people look alike, so only equal pixels count.
     return hashlib.sha256(pixels.tobytes()).digest() if pixels.min() < pixels.max() else b""
+
+
+def file_hashes(item: Item) -> bytes:
+    """Of all its frames, joined."""
+    scan = open_scan(item)
+    return b"".join(frame_hash(scan, frame.load()) for frame in scan.frames(1))
 
 
 def merge_hashes(*parts: bytes) -> bytes:

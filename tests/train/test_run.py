@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import sqlite3
 from collections import Counter
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 import uctk
 from tests.support import TINY, cli, frames_of, random_smp, save, small_phantom, table, write_phantoms
 from uctk.core.model_file import ModelFile
+from uctk.core.ownership import OwnedFolder
 from uctk.core.parallel import silent
 from uctk.data.annotations.write import write_labels
 from uctk.data.datasets.seen import were_seen
@@ -114,6 +116,12 @@ def test_a_full_disk_is_a_message(first, tmp_path, monkeypatch):
     command = ["train", first.parent / "old", "-o", tmp_path / "run", "--config", first / "settings.toml"]
     assert "Make room" in cli(*command, code=2)
     assert not list(tmp_path.rglob("*.pt"))
+
+    def full_record(*_):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    monkeypatch.setattr(OwnedFolder, "place", full_record)
+    assert "disk is full. Make room" in cli(*command, code=2)
 
 
 def test_adapting_finds_moved_data_and_remembers_both_tasks(first, no_export, tmp_path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 
 from uctk.core.errors import UctkError
 from uctk.core.files import CURVES, STATE_FOLDER, write_json
-from uctk.core.ownership import OwnedFolder
+from uctk.core.ownership import LEDGER, OwnedFolder
 from uctk.core.records import Array
 from uctk.core.versions import check_version
 from uctk.data.tables import read_table, write_table
@@ -81,11 +82,16 @@ def open_run(run: Path) -> Iterator[OwnedFolder]:
         lock = filelock.FileLock(run / STATE_FOLDER / "lock").acquire(timeout=0)
     except filelock.Timeout as error:
         raise UctkError(f"Another run is training in {run}.") from error
-    with lock, OwnedFolder(run) as folder:
-        folder.clear_scratch()
-        if folder.is_new and (run / _PLAN).exists():
-            _adopt_version_1(folder)
-        yield folder
+    try:
+        with lock, OwnedFolder(run) as folder:
+            folder.clear_scratch()
+            if folder.is_new and (run / _PLAN).exists():
+                _adopt_version_1(folder)
+            yield folder
+    except sqlite3.OperationalError as error:
+        raise UctkError(
+            f"{run / LEDGER} cannot be written: {error}. Make room, then run the same command again."
+        ) from error
 
 
 def _values(settings: Sequence[Settings]) -> dict[str, Any]:

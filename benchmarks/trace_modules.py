@@ -25,7 +25,7 @@ def calls(images: int) -> Counter[tuple[str, str]]:
     def profile(frame, event, _):
         nonlocal active
         code = frame.f_code
-        if code.co_name == "_record" and code.co_filename.endswith("run.py") and event in ("call", "return"):
+        if code.co_name == "record_results" and event in ("call", "return"):
             active = event == "call"
         if active and event == "call" and code.co_filename.startswith(str(PACKAGE)):
             counts[Path(code.co_filename).relative_to(PACKAGE).as_posix(), code.co_qualname] += 1

@@ -11,11 +11,10 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import cv2
-import numpy as np
 import platformdirs
 
 from uctk.core.errors import UctkError
+from uctk.core.pictures import encode_image as encode_image
 from uctk.core.records import UInt8Array
 
 PathLike = str | os.PathLike[str]
@@ -28,16 +27,6 @@ GENERATED_FOLDERS = ("masks", "entropy", "previews", "seg", "figures")
 CURVES = "curves.png"
 REVIEW_FOLDER = "review"
 """Such a search skips these too. Reviewers work in the second, so uctk never deletes it."""
-
-# Run-length matching at the lowest level is the fastest way to code masks and smooth maps.
-_CODING = {
-    ".png": [
-        *(cv2.IMWRITE_PNG_COMPRESSION, 1),
-        *(cv2.IMWRITE_PNG_STRATEGY, cv2.IMWRITE_PNG_STRATEGY_RLE),
-        *(cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_UP),
-    ],
-    ".jpg": [cv2.IMWRITE_JPEG_QUALITY, 85],
-}
 
 
 @contextmanager
@@ -102,15 +91,7 @@ def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:
     write_bytes(path, encode_json(value), scratch)
 
 
-def encode_image(pixels: UInt8Array, suffix: str) -> bytes:
-    """Grey or RGB pixels as .png or .jpg."""
-    if pixels.ndim == 3 and pixels.shape[2] == 3:
-        pixels = np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
-    return cv2.imencode(suffix, pixels, _CODING[suffix])[1].tobytes()
-
-
 def write_image(path: Path, pixels: UInt8Array) -> None:
-    """cv2.imwrite fails on non-ASCII paths on Windows."""
     write_bytes(path, encode_image(pixels, path.suffix))
 
 

@@ -12,7 +12,7 @@ import os
 import shutil
 import sqlite3
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -67,6 +67,13 @@ def stage_bytes(root: Path, name: str, data: bytes | memoryview) -> StagedFile:
 def stage_file(name: str, partial: Path) -> StagedFile:
     status = partial.stat()
     return StagedFile(name, str(partial), status.st_size, sha256(partial), status.st_mtime_ns)
+
+
+def stage_written(root: Path, name: str, write: Callable[[Path], None]) -> StagedFile:
+    """For the formats that their library writes to a path."""
+    partial = scratch_path(root, name)
+    write(partial)
+    return stage_file(name, partial)
 
 
 def _other_names(name: str) -> Iterator[str]:

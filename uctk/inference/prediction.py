@@ -1,17 +1,61 @@
 """What a model says about one frame, at the frame's own size."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
 from uctk.core.records import Array, ModelOutputs, Scores, Segment, Status, UInt8Array
 from uctk.core.uncertainty import UncertaintySums, argmax, binary_entropy, entropy, temper
 from uctk.data.preprocess import ResizeTransform
 from uctk.inference.quality import Assessor
-from uctk.inference.segments import EntropySamples, segments_2d
+
+
+class EntropySamples(NamedTuple):
+    """The pixels of the model's input that have a class. Their mean is the class's segment entropy."""
+
+    positions: Array
+    """(axes, n): where each lies in the mask."""
+    entropies: Array | None
+    """None for a hard mask."""
+
+
+def mean_entropies(parts: Array, count: int, samples: EntropySamples) -> Sequence[float | None]:
+    """For each of `count` parts, which `parts` numbers from 1."""
+    if samples.entropies is None:
+        return [None] * count
+    overall = float(samples.entropies.mean()) if len(samples.entropies) else math.log(2)
+    if count == 1:
+        return [overall]
+    positions = np.clip(samples.positions, 0, np.array(parts.shape)[:, None] - 1)
+    part_of_sample = parts[tuple(positions)]
+    sizes = np.bincount(part_of_sample, minlength=count + 1)[1:]
+    sums = np.bincount(part_of_sample, samples.entropies, count + 1)[1:]
+    return list(np.where(sizes > 0, sums / sizes.clip(1), overall).tolist())
+
+
+def _segments(
+    class_name: str, mask: Array, samples: EntropySamples, spacing: tuple[float, float] | None
+) -> list[Segment]:
+    """`mask` is one class's, as booleans."""
+    left, top, width, height = cv2.boundingRect(mask.view(np.uint8))
+    if not width:
+        return []
+    inside = mask[top : top + height, left : left + width].view(np.uint8)
+    count, parts, boxes, _ = cv2.connectedComponentsWithStats(inside)
+    in_box = samples._replace(positions=samples.positions - [[top], [left]])
+    entropies = mean_entropies(parts, count - 1, in_box)
+    segments = []
+    for (x, y, part_width, part_height, area), doubt in zip(boxes[1:].tolist(), entropies, strict=True):
+        area_mm2 = area * math.prod(spacing) if spacing else None
+        segments.append(
+            Segment(class_name, left + x, top + y, part_width, part_height, area, doubt, area_mm2)
+        )
+    return segments
 
 
 @dataclass
@@ -100,9 +144,10 @@ class Prediction:
 
     @cached_property
     def segments(self) -> list[Segment]:
+        """The connected components. Pixels that touch at a corner are connected."""
         spacing = self.transform.geometry.spacing
         by_class = zip(self.assessor.classes, self.class_masks, self.entropy_samples, strict=True)
-        return [segment for each in by_class for segment in segments_2d(*each, spacing)]
+        return [segment for each in by_class for segment in _segments(*each, spacing)]
 
     @property
     def worst(self) -> Scores:

@@ -129,6 +129,12 @@ class ReviewRule:
         scores.reason = "; ".join(reasons)
         return scores
 
+    def promised_risk(self, classes: Sequence[str]) -> float | None:
+        """The share of bad masks among the `ok` ones that is certified for all these classes, if any is."""
+        fits = [self._fit(name) for name in classes]
+        is_certified = all(fit and fit.is_certified for fit in fits)
+        return self.calibration.risk if self.calibration and is_certified else None
+
     def describe(self, class_name: str) -> str:
         if (fit := self._fit(class_name)) and (promise := self.calibration):
             side = "predicted Dice over" if fit.accept_on == "predicted_dice" else "segment entropy under"

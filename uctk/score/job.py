@@ -1,6 +1,7 @@
 """What a run is asked to do."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from uctk.core.model_file import ModelFile
@@ -33,7 +34,7 @@ class Job:
     def model_hash(self) -> str:
         return self.source.hash
 
-    @property
+    @cached_property
     def classes(self) -> tuple[str, ...]:
         source = self.source
         return source.spec.classes if isinstance(source, ModelFile) else source.assessor.classes

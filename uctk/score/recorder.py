@@ -1,8 +1,11 @@
-"""Moves results into view and into the journal, about once a second."""
+"""Moves results into view and into the journal, in a batch about once a second."""
 
 import errno
 import time
+from collections.abc import Generator
+from contextlib import closing
 
+from uctk.core.parallel import Progress
 from uctk.core.records import Array
 from uctk.score.journal import Result
 from uctk.score.output import Output
@@ -12,49 +15,66 @@ _COMMIT_SECONDS = 1.0
 _REFUSED_NAME = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EINVAL)
 
 
-class Recorder:
-    def __init__(self, output: Output, stats: RunStats) -> None:
-        self._output = output
-        self._stats = stats
-        self.signatures: dict[str, Array] = {}
-        self._waiting: list[Result] = []
-        self._flushed = time.monotonic()
+def _fail(result: Result, error: OSError) -> None:
+    """A name that the file system refuses fails one input. A full disk stops the run."""
+    if error.errno not in _REFUSED_NAME:
+        raise error
+    classes = [row.class_name for row in result.rows]
+    reason = f"its results cannot be written: {error.strerror}"
+    result.rows = error_rows(classes, result.name, result.rows[0].frame, reason)
+    result.segments = []
+    result.counts = {}
 
-    def add(self, result: Result) -> None:
-        self._waiting.append(result)
-        if result.signature is not None:
-            self.signatures[result.name] = result.signature
-        if time.monotonic() - self._flushed > _COMMIT_SECONDS:
-            self.flush()
 
-    def _note_outcome(self, result: Result, name: str, outcome: str | OSError | None) -> None:
-        if isinstance(outcome, OSError):
-            if outcome.errno not in _REFUSED_NAME:  # Such a name fails one input. A full disk stops the run.
-                raise outcome
-            classes = [row.class_name for row in result.rows]
-            reason = f"its results cannot be written: {outcome.strerror}"
-            result.rows = error_rows(classes, result.name, result.rows[0].frame, reason)
-            result.segments = []
-            result.counts = {}
-        elif outcome == name:
-            self._output.kept.discard(name)  # It was only cut short.
-        else:
-            self._output.kept.add(name)
-            for row in result.rows:
-                if outcome and row.mask == name:
-                    row.mask = outcome
-                if outcome and row.entropy == name:
-                    row.entropy = outcome
+def _redirect(result: Result, name: str, beside: str) -> None:
+    """A file of the user's has the name, so the rows point to the one beside it."""
+    for row in result.rows:
+        if row.mask == name:
+            row.mask = beside
+        if row.entropy == name:
+            row.entropy = beside
 
-    def flush(self) -> None:
-        results, self._waiting = self._waiting, []
-        files = [(staged, result.name) for result in results for staged in result.files]
-        outcomes = iter(self._output.files.place(files))
-        journal = self._output.journal
-        for result in results:
-            for staged in result.files:
-                self._note_outcome(result, staged.name, next(outcomes))
-            journal.add(result)
-        journal.set_note("runtimes", self._stats.runtimes)
-        journal.commit()
-        self._flushed = time.monotonic()
+
+def _store(results: list[Result], output: Output, stats: RunStats) -> None:
+    files = [(staged, result.name) for result in results for staged in result.files]
+    outcomes = iter(output.files.place(files))
+    for result in results:
+        for staged, outcome in zip(result.files, outcomes, strict=False):
+            if isinstance(outcome, OSError):
+                _fail(result, outcome)
+            elif outcome == staged.name:
+                output.kept.discard(staged.name)  # It may only have been cut short.
+            else:
+                output.kept.add(staged.name)
+                _redirect(result, staged.name, outcome or staged.name)
+        output.journal.add(result)
+    output.journal.set_note("runtimes", stats.runtimes)
+    output.journal.commit()
+
+
+def record_results(
+    results: Generator[Result, None, None], output: Output, stats: RunStats, progress: Progress, span: range
+) -> dict[str, Array]:
+    """Gives the signatures of the labelled inputs. `span` runs from the inputs done before to all."""
+    signatures = {}
+    waiting: list[Result] = []
+    done = span.start
+    stored_at = time.monotonic()
+    try:
+        with closing(results):  # The workers stop before the lock is given up.
+            for result in results:
+                waiting.append(result)
+                if time.monotonic() - stored_at > _COMMIT_SECONDS:
+                    batch, waiting = waiting, []
+                    _store(batch, output, stats)
+                    stored_at = time.monotonic()
+                if result.signature is not None:
+                    signatures[result.name] = result.signature
+                if result.fingerprint:
+                    done += 1
+                progress("scoring", done, span.stop)
+    except KeyboardInterrupt:
+        _store(waiting, output, stats)
+        raise
+    _store(waiting, output, stats)
+    return signatures

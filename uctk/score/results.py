@@ -14,7 +14,7 @@ from uctk.core.files import PathLike
 from uctk.core.ownership import Ledger
 from uctk.core.records import Row, Status, UInt8Array
 from uctk.data.datasets.item import Item
-from uctk.score import fingerprints
+from uctk.score.journal import hashed, stamp
 from uctk.score.layout import JOURNAL
 from uctk.score.output import open_output
 from uctk.score.summaries import write_run_record, write_summaries
@@ -86,9 +86,9 @@ class Results:
     def _is_same_image(self, path: str) -> bool:
         item = self.item(path)
         before = self._inputs[path][0]
-        if fingerprints.stamp(item)[:2] == before[:2]:
+        if stamp(item)[:2] == before[:2]:
             return True
-        return fingerprints.hashed(item).image_hash in (before.image_hash, "")
+        return hashed(item).image_hash in (before.image_hash, "")
 
     def set_statuses(
         self, overrides: Mapping[str, tuple[Status, str]], others: str | None = None, note: str | None = None

@@ -11,9 +11,8 @@ import msgspec
 
 from uctk.core.errors import UctkError, some
 from uctk.data.datasets.item import Item
-from uctk.score import fingerprints
 from uctk.score.job import Job
-from uctk.score.journal import Fingerprint, Journal
+from uctk.score.journal import Fingerprint, Journal, hashed, stamp
 from uctk.score.layout import SUMMARIES
 from uctk.score.output import Output
 
@@ -83,7 +82,7 @@ def _is_unchanged(item: Item, now: Fingerprint, before: Fingerprint, journal: Jo
         return True
     if not before.image_hash:
         return False
-    now = fingerprints.hashed(item)
+    now = hashed(item)
     if not now.image_hash:  # It cannot be read at the moment.
         return now.stamp == before.stamp
     if (now.image_hash, now.label_hash) != (before.image_hash, before.label_hash):
@@ -124,7 +123,7 @@ def pending_items(items: Sequence[Item], output: Output, overwrite: bool) -> lis
     _set_aside_absent({item.name for item in items}, output, overwrite)
     pending = []
     for item in items:
-        now = fingerprints.stamp(item)
+        now = stamp(item)
         state, before = journal.lookup(item.name) or ("pending", now)
         is_done = state == "no image" or (state == "scored" and _has_its_files(item.name, output))
         if not (is_done and _is_unchanged(item, now, before, journal)):

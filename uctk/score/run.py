@@ -6,8 +6,7 @@ import math
 import platform
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from uctk import __version__
 from uctk.core.errors import UctkError, require, some
 from uctk.core.model_file import ModelFile
 from uctk.core.parallel import Progress, silent
-from uctk.core.records import Row
+from uctk.core.records import Array, Row
 from uctk.data.datasets.discover import Listing
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.patients import Patients, independent_groups
@@ -27,10 +26,10 @@ from uctk.inference.frames import Predictor
 from uctk.inference.quality import ReviewRule
 from uctk.score.early_exit import choose_early_exit
 from uctk.score.job import Job
-from uctk.score.journal import FORMAT_VERSION, Journal, Result
+from uctk.score.journal import FORMAT_VERSION, Journal
 from uctk.score.layout import SUMMARIES
 from uctk.score.output import Output, check_usable, open_output
-from uctk.score.recorder import Recorder
+from uctk.score.recorder import record_results
 from uctk.score.resume import check_same_job, pending_items
 from uctk.score.scorer import Executor, RunStats, label_decoder, score_items
 from uctk.score.summaries import write_run_record, write_summaries
@@ -52,22 +51,6 @@ class Summary:
     def counts(self) -> dict[str, int]:
         """Rows of each status."""
         return dict(self.run["counts"])
-
-
-def _record(
-    results: Generator[Result, None, None], recorder: Recorder, done: int, total: int, progress: Progress
-) -> None:
-    try:
-        with closing(results):  # The workers stop before the lock is given up.
-            for result in results:
-                recorder.add(result)
-                if result.fingerprint:
-                    done += 1
-                progress("scoring", done, total)
-    except KeyboardInterrupt:
-        recorder.flush()
-        raise
-    recorder.flush()
 
 
 def _with_share_limits(rule: ReviewRule, classes: tuple[str, ...], journal: Journal) -> ReviewRule:
@@ -109,16 +92,17 @@ def _describe(job: Job, predictor: Predictor, rule: ReviewRule, stats: RunStats)
         },
         "settings": {key: value for part in settings for key, value in msgspec.to_builtins(part).items()},
         "rules": {name: rule.describe(name) for name in job.classes},
+        "promised_risk": rule.promised_risk(job.classes),
         "versions": versions | {runtime["backend"]: runtime["version"] for runtime in stats.runtimes},
         "backend": ", ".join(sorted({runtime["backend"] for runtime in stats.runtimes})),
         "device": ", ".join(sorted({runtime["device"] for runtime in stats.runtimes})),
     }
 
 
-def _groups(items: list[Item], patients: Patients, recorder: Recorder) -> dict[str, int]:
+def _groups(items: list[Item], patients: Patients, signatures: dict[str, Array]) -> dict[str, int]:
     """Each labelled input's group of one patient's images and near-duplicates."""
     labelled = [item for item in items if item.labelled]
-    numbers = independent_groups(labelled, patients, signatures=recorder.signatures)
+    numbers = independent_groups(labelled, patients, signatures=signatures)
     return dict(zip((item.name for item in labelled), numbers.tolist(), strict=True))
 
 
@@ -183,14 +167,15 @@ def run_job(
         done = len(items) - len(pending)
         if done:
             stats.runtimes = output.journal.note("runtimes") or []
-        recorder = Recorder(output, stats)
+        signatures = {}
         if pending:
-            _record(execute(job, predictor, pending, stats), recorder, done, len(items), progress)
+            results = execute(job, predictor, pending, stats)
+            signatures = record_results(results, output, stats, progress, range(done, len(items)))
         if output.journal.count("no image") == len(items):
             raise UctkError(f"{items[0].root} holds no images, only DICOM objects without one.")
         output.files.clear_scratch()
         with stats.timer("summarise"):
-            groups = _groups(items, patients, recorder) if job.labelled else {}
+            groups = _groups(items, patients, signatures) if job.labelled else {}
             summary = _sum_up(job, predictor, listing, groups, output, stats)
         seconds = {"wall": time.perf_counter() - started, **stats.timer.seconds}
         timing = {"scored_now": len(pending), "seconds": seconds}

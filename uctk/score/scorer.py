@@ -5,24 +5,31 @@ import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
+import cv2
 import numpy as np
 
 from uctk.core.errors import InputError, NoImageError
+from uctk.core.ownership import StagedFile, stage_bytes, stage_written
 from uctk.core.parallel import Timer
-from uctk.core.records import Row
+from uctk.core.pictures import encode_image, encode_png, mask_hash
+from uctk.core.records import IGNORE, Row, UInt8Array
 from uctk.data.datasets.duplicates import scan_signature
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.masks import LabelDecoder
+from uctk.data.model_masks import volume_mark
+from uctk.data.readers.scan import Scan
 from uctk.inference.frames import PredictedFrame, Predictor, Step, run_frames
 from uctk.inference.model import Model
-from uctk.score.fingerprints import hashed, mask_hash
+from uctk.inference.quality import Assessor
 from uctk.score.job import Job
-from uctk.score.journal import Result
+from uctk.score.journal import Result, hashed
 from uctk.score.layout import stem
-from uctk.score.pictures import Pictures
 from uctk.score.truth import compare_masks, count_pixels
-from uctk.score.volumes import Slice, score_volume
+from uctk.score.volumes import Slice, measure_volume
+
+PREVIEW_SIDE = 1280
 
 
 @dataclass
@@ -73,26 +80,83 @@ def _measure(frame: PredictedFrame, number: int | None, file: str) -> Result:
     return result
 
 
+def _visible(labels: UInt8Array, job: Job) -> UInt8Array:
+    return labels * np.uint8(255) if len(job.classes) == 1 else labels
+
+
+def _previews(job: Job, name: str, pixels: UInt8Array, truth: UInt8Array | None) -> dict[str, bytes]:
+    if not job.outputs.report:
+        return {}
+    if (scale := PREVIEW_SIDE / max(pixels.shape[:2])) < 1:
+        size = [math.ceil(side * scale) for side in pixels.shape[1::-1]]
+        pixels = np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
+    files = {f"previews/{name}.jpg": encode_image(pixels, ".jpg")}
+    if truth is not None:
+        files[f"previews/{name}.truth.png"] = encode_png(_visible(truth * (truth != IGNORE), job))
+    return files
+
+
+def _stage_segmentation(
+    job: Job, item: Item, scan: Scan, frame: int | None, labels: UInt8Array
+) -> StagedFile:
+    from uctk.score.seg import write_segmentation  # It needs the seg extra.
+
+    def write(path: Path) -> None:
+        keep_patient = job.outputs.seg_keep_patient
+        write_segmentation(item, scan, frame, labels, job.classes, job.model_hash, path, keep_patient)
+
+    return stage_written(job.output, f"seg/{stem(item.name, frame)}.dcm", write)
+
+
 def _score_frame(job: Job, timer: Timer, frame: PredictedFrame) -> Result | Slice:
-    if frame.scan.kind == "volume":
+    item, scan = frame.item, frame.scan
+    if scan.kind == "volume":
         with timer("measure"):
             return Slice.of(frame)
-    number = frame.index if frame.scan.kind == "clip" else None
-    name = stem(frame.item.name, number)
+    number = frame.index if scan.kind == "clip" else None
+    name = item.name if number is None else stem(item.name, number)
     with timer("measure"):
         result = _measure(frame, number, f"{name}.png")
         if job.labelled and frame.index == 0:
-            result.signature = scan_signature(frame.scan, frame.pixels).astype(np.float16)
+            result.signature = scan_signature(scan, frame.pixels).astype(np.float16)
     with timer("write"):
         mask = frame.prediction.mask
-        pictures = Pictures(job)
-        pictures.add_mask(f"masks/{name}.png", mask)
-        pictures.add(f"entropy/{name}.png", frame.prediction.entropy_levels)
-        if job.outputs.report:
-            pictures.add_preview(name, frame.pixels, frame.truth)
-        if job.outputs.dicom_seg and frame.scan.format == "dicom":
-            pictures.add_segmentation(frame.item, frame.scan, number, mask)
-    result.files = pictures.files
+        files = {
+            f"masks/{name}.png": encode_png(_visible(mask, job), by_model=True),
+            f"entropy/{name}.png": encode_png(frame.prediction.entropy_levels),
+            **_previews(job, name, frame.pixels, frame.truth),
+        }
+        result.files = [stage_bytes(job.output, *file) for file in files.items()]
+        if job.outputs.dicom_seg and scan.format == "dicom":
+            result.files.append(_stage_segmentation(job, item, scan, number, mask))
+    return result
+
+
+def _score_volume(
+    job: Job, assessor: Assessor, steps: Sequence[Step[Result | Slice]], timer: Timer
+) -> Result:
+    item, scan = steps[0].item, steps[0].scan
+    assert scan is not None and scan.grid is not None
+    for step in steps:
+        if isinstance(step.outcome, InputError):
+            raise step.outcome
+    slices = [step.outcome for step in steps if isinstance(step.outcome, Slice)]
+    with timer("measure"):
+        mask = np.stack([each.mask for each in slices])
+        result = measure_volume(assessor, item, scan, slices, mask)
+    with timer("write"):
+        row = result.rows[0]
+        write_mask = partial(scan.grid.write, mask, description=volume_mark(mask))
+        write_entropy = partial(scan.grid.write, np.stack([each.entropy_levels for each in slices]))
+        result.files.append(stage_written(job.output, str(row.mask), write_mask))
+        result.files.append(stage_written(job.output, str(row.entropy), write_entropy))
+        shown = slices[row.preview_slice or 0]
+        if files := _previews(job, item.name, shown.pixels, shown.truth):
+            files[f"previews/{item.name}.mask.png"] = encode_png(_visible(shown.mask, job), by_model=True)
+            files[f"previews/{item.name}.entropy.png"] = encode_png(shown.entropy_levels)
+        result.files += [stage_bytes(job.output, *file) for file in files.items()]
+        if job.outputs.dicom_seg and scan.format == "dicom":
+            result.files.append(_stage_segmentation(job, item, scan, None, mask))
     return result
 
 
@@ -115,9 +179,7 @@ def _results_of(
     all_steps = itertools.chain([first], steps)
     if scan and scan.kind == "volume":
         try:
-            yield score_volume(
-                job, predictor.assessor, item, scan, [step.outcome for step in all_steps], timer
-            )
+            yield _score_volume(job, predictor.assessor, list(all_steps), timer)
         except InputError as error:
             yield _failure(job, item, None, error)
         return

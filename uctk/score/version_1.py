@@ -13,11 +13,11 @@ import numpy as np
 
 from uctk.core.files import STATE_FOLDER
 from uctk.core.ownership import OwnedFolder
+from uctk.core.pictures import mask_hash
 from uctk.core.records import Array, Row
 from uctk.data.datasets.item import Item
 from uctk.data.tables import cell
-from uctk.score.fingerprints import hashed, mask_hash, stamp
-from uctk.score.journal import SCHEMA, Journal
+from uctk.score.journal import SCHEMA, Journal, hashed, stamp
 from uctk.score.layout import SUMMARIES, SUMMARY_FILES
 from uctk.score.results import read_mask
 

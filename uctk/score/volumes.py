@@ -2,27 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from operator import add
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from uctk.core.errors import InputError
-from uctk.core.parallel import Timer
-from uctk.core.records import Row, UInt8Array
+from uctk.core.pictures import mask_hash
+from uctk.core.records import Array, Row, Segment, UInt8Array
 from uctk.core.uncertainty import UncertaintySums
 from uctk.data.datasets.item import Item
-from uctk.data.model_masks import volume_mark
 from uctk.data.readers.scan import Scan
 from uctk.inference.frames import PredictedFrame
+from uctk.inference.prediction import EntropySamples, mean_entropies
 from uctk.inference.quality import Assessor
-from uctk.inference.segments import EntropySamples, segments_3d
 from uctk.metrics.calibration import Reliability
-from uctk.score.fingerprints import mask_hash
-from uctk.score.job import Job
 from uctk.score.journal import Result
-from uctk.score.pictures import Pictures
 from uctk.score.truth import compare_masks, count_pixels
+
+if TYPE_CHECKING:
+    from uctk.data.readers.voxel_grid import VoxelGrid
 
 
 @dataclass
@@ -53,16 +52,46 @@ class Slice:
         )
 
 
+def _segments(class_name: str, mask: Array, samples: EntropySamples, grid: "VoxelGrid") -> list[Segment]:
+    """`mask` is one class's slices. The boxes are in the file's own voxel order."""
+    from scipy import ndimage  # slow to import
+
+    parts, count = ndimage.label(mask, np.ones((3, 3, 3)))
+    areas = np.bincount(parts[mask])[1:].tolist()
+    boxes = ndimage.find_objects(grid.as_stored(parts))
+    segments = []
+    for (x, y, z), area, entropy in zip(boxes, areas, mean_entropies(parts, count, samples), strict=True):
+        segments.append(
+            Segment(
+                class_name,
+                x=x.start,
+                y=y.start,
+                z=z.start,
+                width=x.stop - x.start,
+                height=y.stop - y.start,
+                depth=z.stop - z.start,
+                area_px=area,
+                mean_entropy=entropy,
+                volume_mm3=area * grid.voxel_mm3,
+            )
+        )
+    return segments
+
+
 def _stacked(samples: Sequence[EntropySamples]) -> EntropySamples:
     positions = [np.insert(each.positions, 0, index, axis=0) for index, each in enumerate(samples)]
     entropies = [each.entropies for each in samples if each.entropies is not None]
     return EntropySamples(np.hstack(positions), np.hstack(entropies) if entropies else None)
 
 
-def _measure(assessor: Assessor, item: Item, scan: Scan, slices: list[Slice], mask: UInt8Array) -> Result:
+def measure_volume(
+    assessor: Assessor, item: Item, scan: Scan, slices: list[Slice], mask: UInt8Array
+) -> Result:
+    """`mask` is the slices' masks, stacked."""
     grid = scan.grid
     assert grid is not None
     result = Result(item.name, [])
+    shown = max(range(len(slices)), key=lambda index: (slices[index].mask.any(), slices[index].sums.entropy))
     all_scores = assessor.scores(reduce(add, (s.sums for s in slices)), [s.ood_score for s in slices])
     for label, scores in enumerate(all_scores, start=1):
         class_mask = mask == label
@@ -77,44 +106,12 @@ def _measure(assessor: Assessor, item: Item, scan: Scan, slices: list[Slice], ma
                 entropy=f"entropy/{item.name}{grid.suffix}",
                 mask_hash=mask_hash(grid.as_stored(class_mask)),
                 slices=len(slices),
+                preview_slice=shown,
             )
         )
         samples = _stacked([s.samples[label - 1] for s in slices])
-        result.segments += segments_3d(scores.class_name, class_mask, samples, grid)
+        result.segments += _segments(scores.class_name, class_mask, samples, grid)
     if truths := [s.truth for s in slices if s.truth is not None]:
         compare_masks(result.rows, mask, np.stack(truths), scan.geometry)
         result.counts = {key: reduce(add, (s.counts[key] for s in slices)) for key in slices[0].counts}
-    return result
-
-
-def score_volume(
-    job: Job, assessor: Assessor, item: Item, scan: Scan, outcomes: Sequence[object], timer: Timer
-) -> Result:
-    """`outcomes` has a Slice or an InputError for each slice."""
-    for outcome in outcomes:
-        if isinstance(outcome, InputError):
-            raise outcome
-    slices = [outcome for outcome in outcomes if isinstance(outcome, Slice)]
-    grid = scan.grid
-    assert grid is not None
-    with timer("measure"):
-        mask = np.stack([s.mask for s in slices])
-        result = _measure(assessor, item, scan, slices, mask)
-    with timer("write"):
-        pictures = Pictures(job)
-        entropy_levels = np.stack([s.entropy_levels for s in slices])
-        pictures.add_written(
-            str(result.rows[0].mask), partial(grid.write, mask, description=volume_mark(mask))
-        )
-        pictures.add_written(str(result.rows[0].entropy), partial(grid.write, entropy_levels))
-        shown = max(range(len(slices)), key=lambda i: (slices[i].mask.any(), slices[i].sums.entropy))
-        for row in result.rows:
-            row.preview_slice = shown
-        if job.outputs.report:
-            pictures.add_preview(item.name, slices[shown].pixels, slices[shown].truth)
-            pictures.add_mask(f"previews/{item.name}.mask.png", slices[shown].mask)
-            pictures.add(f"previews/{item.name}.entropy.png", slices[shown].entropy_levels)
-        if job.outputs.dicom_seg and scan.format == "dicom":
-            pictures.add_segmentation(item, scan, None, mask)
-    result.files = pictures.files
     return result

@@ -217,6 +217,14 @@ def test_vocs_void_colour_is_ignored(tmp_path):
     assert_truth(truth(tmp_path), WITH_RING)
 
 
+def test_a_mask_that_cannot_be_read_is_an_error_and_not_empty(tmp_path):
+    with pytest.raises(InputError, match="labels are lost"):
+        truth(data_set(tmp_path / "a", FIRST, ending="jpg"))
+    (data_set(tmp_path / "b", FIRST) / "masks/0.png").write_bytes(b"cut short")
+    with pytest.raises(InputError, match=r"the mask 0\.png is empty, damaged"):
+        truth(tmp_path / "b")
+
+
 def test_a_stray_low_pixel_does_not_make_white_ignored(tmp_path):
     mask = 255 * FIRST
     mask[9, 20:30] = 1

@@ -66,8 +66,8 @@ def is_too_small_for_a_scan(path: str | Path) -> bool:
     return bool(depth <= 2 or size * _PIXELS_PER_MASK_BYTE < width * height)
 
 
-def is_scan_file(path: Path) -> bool:
-    """For a file that is named like a mask. One that cannot be read is a scan, and so gets an error row."""
+def is_scan_file(path: Path) -> bool | None:
+    """For a file that is named like a mask. None if it cannot be read."""
     if is_too_small_for_a_scan(path):
         return False
     try:
@@ -79,7 +79,7 @@ def is_scan_file(path: Path) -> bool:
         else:
             pixels = next(frames).load()
     except (InputError, StopIteration):
-        return True
+        return None
     return looks_like_scan(np.maximum.reduce(cv2.split(pixels)))
 
 

@@ -89,10 +89,10 @@ def _channel_groups(root: Path, names: list[str], channels: int | None) -> dict[
 
 
 def _scans_among(root: Path, names: Iterable[str]) -> set[str]:
-    """Of files that are named like masks."""
+    """Of files that are named like masks. One that cannot be read may be a scan, and gets an error row."""
     doubtful = [name for name in names if not is_too_small_for_a_scan(f"{root}/{name}")]
     verdicts = ordered_map(lambda name: is_scan_file(root / name), doubtful)
-    return {name for name, is_scan in zip(doubtful, verdicts, strict=True) if is_scan}
+    return {name for name, is_scan in zip(doubtful, verdicts, strict=True) if is_scan is not False}
 
 
 class _Search:

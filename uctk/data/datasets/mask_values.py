@@ -6,6 +6,7 @@ A value is written as users type it: `255` for a grey level or a palette index, 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import cv2
 import numpy as np
@@ -58,16 +59,12 @@ def distinct(values: Array) -> Array:
     return np.flatnonzero(cv2.calcHist([values.reshape(-1, values.shape[-1])], [0], None, [256], [0, 256]))
 
 
-def _whole_numbers(values: Array) -> tuple[Array, bool]:
-    """And whether they were fractions, such as probabilities, which become grey levels."""
-    if values.dtype == bool:
-        return values.astype(np.uint8), False
+def _whole_numbers(values: Array) -> Array:
+    """Rounding cuts probabilities at a half."""
     if values.dtype.kind == "f":
-        values = np.nan_to_num(values, posinf=0, neginf=0)
-        if (values != np.rint(values)).any():
-            return np.rint(values.clip(0) * (255 / max(values.max(), 1))).astype(np.uint8), True
-    fits_a_byte = values.dtype == np.uint8 or 0 <= values.min() <= values.max() <= 255
-    return np.ascontiguousarray(values, np.uint8 if fits_a_byte else np.int32), False
+        values = np.rint(np.nan_to_num(values, posinf=0, neginf=0))
+    fits_a_byte = values.dtype in (np.uint8, bool) or 0 <= values.min() <= values.max() <= 255
+    return np.ascontiguousarray(values.astype(np.uint8 if fits_a_byte else np.int32, copy=False))
 
 
 @dataclass(frozen=True)
@@ -82,10 +79,15 @@ class StoredMask:
     segments: tuple[str, ...] = ()
     """The names of the levels from 1 on, where the file gives them."""
 
+    def __post_init__(self) -> None:
+        if self.lossy and 0 < (top := self.levels.max()) < MAX_LABEL:
+            raise InputError(
+                f"the mask is a JPEG whose values reach only {top}, so its labels are lost. Use PNG"
+            )
+
     @staticmethod
-    def of(values: Array, lossy: bool = False, segments: tuple[str, ...] = ()) -> "StoredMask":
-        levels, were_fractions = _whole_numbers(values)
-        return StoredMask(levels, (), lossy or were_fractions, segments)
+    def of(values: Array, lossy: bool = False) -> "StoredMask":
+        return StoredMask(_whole_numbers(values), (), lossy)
 
     @staticmethod
     def of_planes(planes: Iterable[Array], lossy: bool = False) -> "StoredMask":
@@ -120,11 +122,11 @@ class StoredMask:
         planes = tuple(plane[index] for plane in self.planes)
         return StoredMask(self.levels[index], planes, self.lossy, self.segments)
 
-    def _codes(self, where: object) -> Array:
+    def _codes(self, where: tuple[Any, ...]) -> Array:
         """One number for each pixel's value."""
         if not self.planes:
-            return np.asarray(self.levels[where])  # type: ignore[call-overload]
-        red, green, blue = (plane[where].astype(np.int32) for plane in self.planes)  # type: ignore[call-overload]
+            return np.asarray(self.levels[where])
+        red, green, blue = (plane[where].astype(np.int32) for plane in self.planes)
         return np.asarray(red << 16 | green << 8 | blue)
 
     def _colour(self, code: int) -> Colour:
@@ -145,8 +147,6 @@ class StoredMask:
         window = np.s_[y : y + height, x : x + width] if self.levels.ndim == 2 else np.s_[..., x : x + width]
         codes = self._codes(window).reshape(-1, width)
         used = [code for code in distinct(codes).tolist() if code]
-        if self.lossy and self.levels.max() < MAX_LABEL:
-            raise InputError(f"its values reach only {self.levels.max()} of 255, so its labels are lost")
         if not self.lossy and (len(used) == 1 or self.segments or self._are_labels(used, codes)):
             return list(map(self._colour, used)), False
         corner = codes[1:, 1:]

@@ -105,9 +105,8 @@ def test_a_guarantee_holds_only_in_the_mode_that_it_was_made_in(images, steady, 
     assert uctk.load(tmp_path / "both.onnx", adaptive=True).predict(images / name).passes == 2
 
 
-@pytest.mark.parametrize("options", [("--review-share", 0.1), ("--backend", "onnxruntime")])
-def test_where_it_cannot_apply_it_says_so(phantoms, steady, tmp_path, options):
-    said, rows = scored(phantoms, tmp_path, steady, "--adaptive", *options)
+def test_where_it_cannot_apply_it_says_so(phantoms, steady, tmp_path):
+    said, rows = scored(phantoms, tmp_path, steady, "--adaptive", "--review-share", 0.1)
     assert "Every image gets all passes" in said and {row["passes"] for row in rows.values()} == {"6"}
 
 

@@ -11,7 +11,7 @@ from uctk.core.parallel import ordered_map
 from uctk.core.records import Array, ModelOutputs
 from uctk.core.spec import EarlyExit
 from uctk.core.uncertainty import argmax, binary_entropy
-from uctk.inference.backends.choose import candidates, open_backend
+from uctk.inference.backends.choose import open_backend
 from uctk.inference.backends.session import SessionConfig, Stream
 from uctk.metrics.overlap import mask_agreement
 from uctk.settings import RuntimeSettings
@@ -118,9 +118,7 @@ def decide(
     if not settings.adaptive or draws == 1:
         return None
     early_exit = spec.early_exit if spec.early_exit and spec.early_exit.passes == draws else None
-    if candidates(settings)[0][0] != "openvino" or (settings.batch_size or 1) > 1:
-        obstacle = "early exit runs on openvino, one image at a time"
-    elif spec.calibration and spec.calibration.passes == draws and not spec.adaptive_calibration:
+    if spec.calibration and spec.calibration.passes == draws and not spec.adaptive_calibration:
         obstacle = (early_exit and objection(early_exit)) or "the model was not calibrated with --adaptive"
     elif not (obstacle or early_exit or calibrate):
         obstacle = (

@@ -4,9 +4,12 @@ import contextlib
 import dataclasses
 import logging
 import threading
-from collections import deque
-from collections.abc import Iterable, Iterator
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -25,7 +28,7 @@ from uctk.data.readers.scan import Geometry
 from uctk.inference import ood
 from uctk.inference.arrays import as_frame
 from uctk.inference.backends.choose import choose
-from uctk.inference.backends.session import CORE_OUTPUTS, Runtime, SessionConfig, Stream
+from uctk.inference.backends.session import CORE_OUTPUTS, Runtime, SessionConfig
 from uctk.inference.early_exit import can_exit_early, decide
 from uctk.inference.prediction import Prediction
 from uctk.inference.quality import Assessor, ReviewRule
@@ -36,46 +39,110 @@ from uctk.settings.inference import Backend
 
 log = logging.getLogger(__name__)
 
+_Request = tuple[Array, Future[ModelOutputs]]
+
+
+@dataclass
+class Usage:
+    """What a batcher has given its device to do."""
+
+    images: int = 0
+    slots: int = 0
+    """Room for images in the batches that ran."""
+    busy_seconds: float = 0
+    """With at least one batch under way."""
+
 
 class Batcher:
-    """Lets any number of threads share a runtime. Images that wait together run as one batch.
+    """Lets any number of threads share a device, and gathers their images into full batches.
 
-    It has no threads of its own: a caller that finds a free stream runs whatever is waiting.
+    It has no threads of its own: a caller that finds a batch ready and a stream free runs it. A short
+    batch costs the device as much as a full one, so it runs only once no other image can join it.
     """
 
-    def __init__(self, runtime: Runtime, batch: int) -> None:
-        self._free = list(runtime.streams)
+    def __init__(self, stages: Sequence[Runtime], batch: int) -> None:
+        """The stages take turns on their streams, so that no more run at once than one stage has."""
+        self._stages = stages
         self._batch = batch
-        self._waiting: deque[tuple[Array, Future[ModelOutputs]]] = deque()
+        self._stream_count = len(stages[0].streams)
+        self._free = list(range(self._stream_count))
+        self._waiting: list[deque[_Request]] = [deque() for _ in stages]
+        self._callers: Counter[int] = Counter()
         self._change = threading.Condition()
+        self._busy_since = 0.0
+        self.usage = Usage()
         self.timer = Timer()
 
-    def _run(self, stream: Stream, taken: list[tuple[Array, Future[ModelOutputs]]]) -> None:
+    @contextlib.contextmanager
+    def expecting(self) -> Iterator[None]:
+        """Meanwhile this thread may yet bring an image, so a short batch waits for it."""
+        thread = threading.get_ident()
+        with self._change:
+            self._callers[thread] += 1
+        try:
+            yield
+        finally:
+            with self._change:
+                self._callers[thread] -= 1
+                if not self._callers[thread]:
+                    del self._callers[thread]
+                    if self._ready_stage() is not None:
+                        self._change.notify_all()
+
+    @property
+    def _is_idle(self) -> bool:
+        return len(self._free) == self._stream_count
+
+    def _ready_stage(self) -> int | None:
+        """The last stage that should run now."""
+        if not self._free:
+            return None
+        for stage, waiting in reversed(list(enumerate(self._waiting))):
+            # Few images reach a later stage, and all behind them wait for their results.
+            may_be_short = self._is_idle if stage else len(waiting) >= len(self._callers)
+            if len(waiting) >= self._batch or (waiting and may_be_short):
+                return stage
+        return None
+
+    def _take(self, stage: int) -> tuple[int, list[_Request]]:
+        """A free stream's number, and a batch for it."""
+        if self._is_idle:
+            self._busy_since = time.perf_counter()
+        waiting = self._waiting[stage]
+        requests = [waiting.popleft() for _ in range(min(self._batch, len(waiting)))]
+        self.usage.images += len(requests)
+        self.usage.slots += self._batch
+        return self._free.pop(), requests
+
+    def _run(self, stage: int, stream: int, requests: list[_Request]) -> None:
         try:
             with self.timer("inference"):
-                results = stream(np.stack([image for image, _ in taken]))
-            for index, (_, future) in enumerate(taken):
+                results = self._stages[stage].streams[stream](np.stack([image for image, _ in requests]))
+            for index, (_, future) in enumerate(requests):
                 future.set_result(ModelOutputs(**{name: values[index] for name, values in results.items()}))
         except BaseException as error:
-            for _, future in taken:
+            for _, future in requests:
                 if not future.done():
                     future.set_exception(error)
         finally:
             with self._change:
                 self._free.append(stream)
+                if self._is_idle:
+                    self.usage.busy_seconds += time.perf_counter() - self._busy_since
                 self._change.notify_all()
 
-    def __call__(self, image: Array) -> ModelOutputs:
+    def __call__(self, image: Array, stage: int = 0) -> ModelOutputs:
         future: Future[ModelOutputs] = Future()
-        self._waiting.append((image, future))
-        while True:
-            with self._change:
-                self._change.wait_for(lambda: future.done() or (self._free and self._waiting))
-                if future.done():
-                    return future.result()
-                stream = self._free.pop()
-                taken = [self._waiting.popleft() for _ in range(min(self._batch, len(self._waiting)))]
-            self._run(stream, taken)
+        with self.expecting():
+            self._waiting[stage].append((image, future))
+            while True:
+                with self._change:
+                    while not future.done() and (ready := self._ready_stage()) is None:
+                        self._change.wait()
+                    if future.done():
+                        return future.result()
+                    stream, requests = self._take(ready)
+                self._run(ready, stream, requests)
 
 
 def _draws(spec: Spec, passes: int | None) -> int:
@@ -94,7 +161,7 @@ def _valid_calibration(
     if fit and fit.graph_hash != file.graph_hash:
         log.warning("The calibration is dropped: it was made for other weights or another precision.")
         return None
-    if fit and getattr(fit, "views", False) != views:
+    if fit and fit.views != views:
         log.warning("The calibration is dropped: it was made %s --views.", "without" if views else "with")
         return None
     if fit and fit.passes != draws:
@@ -126,7 +193,7 @@ class Model:
         self.settings = settings
         # Views do more than dropout for their cost, so they replace it unless passes are asked for too.
         plain = settings.views and settings.passes is None
-        self.draws = self.passes = 1 if plain else _draws(self.spec, settings.passes)
+        self.draws = 1 if plain else _draws(self.spec, settings.passes)
         self._views = views_of(self.spec) if settings.views else None
         self.early_exit = early_exit
         fit = self.spec.adaptive_calibration if early_exit else self.spec.calibration
@@ -136,7 +203,8 @@ class Model:
             self.spec.classes, self.spec.views, self.draws, self.calibration, rule, with_views=settings.views
         )
         reference = self.calibration and self.calibration.ood
-        outputs = outputs or CORE_OUTPUTS + ((ood.GRAPH_OUTPUT[reference.method],) if reference else ())
+        if outputs is None:
+            outputs = (*CORE_OUTPUTS, ood.GRAPH_OUTPUT[reference.method]) if reference else CORE_OUTPUTS
         limits = [rule.entropy_limit(name) for name in self.spec.classes]
         can_exit = partial(can_exit_early, early_exit, limits) if early_exit else None
         self.config = SessionConfig(
@@ -144,6 +212,7 @@ class Model:
         )
         self._preprocess = Preprocessor(self.spec)
         self._batcher: Batcher | None = None
+        self._can_exit: Callable[[Array], bool] | None = None
 
     def without_dropout(self) -> "Model":
         """The same model with one draw that drops nothing, which is the first pass of an early exit."""
@@ -155,15 +224,23 @@ class Model:
     def start(self) -> Batcher:
         """Compile the model, if that has not been done. Call it before threads share the model."""
         if self._batcher is None:
-            self.runtime, self.config = choose(self.config, self.settings)
-            self._batcher = Batcher(self.runtime, self.config.batch)
+            self.runtime, self.config, first_pass = choose(self.config, self.settings)
+            self._can_exit = self.config.can_exit if first_pass else None
+            stages = [first_pass, self.runtime] if first_pass else [self.runtime]
+            self._batcher = Batcher(stages, self.config.batch)
         return self._batcher
+
+    def expecting(self) -> AbstractContextManager[None]:
+        """Put all of a thread's work on a frame inside this, and batches wait for the frames on their way."""
+        return self.start().expecting()
 
     @property
     def workers(self) -> int:
         """Threads that keep both the streams full and the cores busy."""
         self.start()
-        return (self.config.threads or cores()) + len(self.runtime.streams) * self.config.batch
+        batch = self.config.batch
+        gathering = batch - 1
+        return (self.config.threads or cores()) + len(self.runtime.streams) * batch + gathering
 
     def transform(self, geometry: Geometry) -> ResizeTransform:
         return ResizeTransform.of(geometry, self.spec.size, self.spec.spacing, self.spec.preprocessing)
@@ -172,9 +249,19 @@ class Model:
         """A frame as the graph takes it, and the way back to the frame. These are what `infer` takes."""
         return self._preprocess(pixels, geometry)
 
+    def _outputs(self, model_input: Array) -> ModelOutputs:
+        batcher = self.start()
+        first = batcher(model_input)
+        if self._can_exit is None:
+            return first
+        if self._can_exit(first.probabilities):
+            # Members and flips alone do not stand for the spread of all passes.
+            return dataclasses.replace(first, overlap=first.overlap[..., :1, :1])
+        return dataclasses.replace(batcher(model_input, stage=1), features=first.features, gram=first.gram)
+
     def infer(self, model_input: Array, transform: ResizeTransform) -> Prediction:
         """Run on what `prepare` gave."""
-        model_outputs = self.start()(model_input)
+        model_outputs = self._outputs(model_input)
         if not all(
             np.isfinite(values).all() for values in vars(model_outputs).values() if values is not None
         ):
@@ -205,7 +292,12 @@ class Model:
 
     def predict_many(self, images: Iterable[Any]) -> Iterator[Prediction]:
         """`predict` on several threads, lazily and in order. Each result comes as soon as it is ready."""
-        return live_map(self.predict, images, self.workers)
+
+        def predict(image: Any) -> Prediction:
+            with self.expecting():
+                return self.predict(image)
+
+        return live_map(predict, images, self.workers)
 
 
 def load(

@@ -7,7 +7,7 @@ import pytest
 def fake_gpu(monkeypatch, tmp_path):
     """The real run loop and cache, on the stand-ins."""
     pytest.importorskip("cuda.bindings")
-    from tests.inference.backends.fake_gpu import Cudart, TensorRT
+    from tests.inference.backends.fake_gpu import Cudart, TensorRT, serialise
     from uctk.inference.backends import cuda, engine
 
     cudart, builds = Cudart(), []
@@ -15,7 +15,7 @@ def fake_gpu(monkeypatch, tmp_path):
 
     def build(trt, config, timings):
         builds.append(timings)
-        return b"plan" + config.graph(), b"timings"
+        return serialise(config.model.proto.SerializeToString(), engine.profiles(config)), b"timings"
 
     monkeypatch.setenv("UCTK_CACHE", str(tmp_path / "engines"))
     monkeypatch.setattr(cuda, "require", lambda *_: cudart)

@@ -7,6 +7,7 @@ rubbish, so a missing copy or wait gives wrong results. Misuse raises. The engin
 import ctypes
 import enum
 import itertools
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,17 +18,27 @@ OK, FAILED = real.cudaError_t.cudaSuccess, real.cudaError_t.cudaErrorMemoryAlloc
 TYPES = {"tensor(uint8)": np.uint8, "tensor(float)": np.float32}
 
 
+def serialise(graph, profiles):
+    return b"plan" + pickle.dumps((graph, profiles))
+
+
 class Cudart:
     cudaError_t, cudaMemcpyKind = real.cudaError_t, real.cudaMemcpyKind
     cudaStreamCaptureMode, cudaStreamNonBlocking = real.cudaStreamCaptureMode, real.cudaStreamNonBlocking
 
     def __init__(self):
         self._handles = itertools.count(1 << 60, 1 << 32)
-        self._device, self._pinned, self._streams, self._graphs, self._capturing = {}, {}, {}, {}, {}
-        self._name, self._can_capture, self._launches = b"Tesla T4", True, 0
+        self._device = {}
+        self._pinned = {}
+        self._streams = {}
+        self._graphs = {}
+        self._capturing = {}
+        self._name = b"Tesla T4"
+        self._can_capture = True
+        self._launches = 0
 
     def _enqueue(self, stream, work):
-        assert stream in self._streams, "not a stream of the lane's own"
+        assert stream in self._streams, "not a stream that was created"
         self._capturing.get(stream, self._streams[stream]).append(work)
 
     def _held(self):
@@ -96,8 +107,8 @@ class Cudart:
         return OK, graph
 
     def cudaGraphInstantiate(self, graph, flags):
-        self._graphs[ready := next(self._handles)] = tuple(self._graphs[graph])
-        return OK, ready
+        self._graphs[executable := next(self._handles)] = tuple(self._graphs[graph])
+        return OK, executable
 
     def cudaGraphLaunch(self, graphExec, stream):
         assert isinstance(self._graphs[graphExec], tuple), "not instantiated"
@@ -117,12 +128,21 @@ class Cudart:
 
 class IExecutionContext:
     def __init__(self, engine):
-        self._engine, self._shapes, self._addresses, self._has_run = engine, {}, {}, False
+        self._engine = engine
+        self._profile = engine._profiles[0]
+        self._shapes = {}
+        self._addresses = {}
+        self._has_run = False
+
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        assert not self._shapes and stream_handle in self._engine._cudart._streams
+        self._profile = self._engine._profiles[profile_index]
+        return True
 
     def set_input_shape(self, name, shape):
         assert not self._has_run, "a captured context must not change"
         self._shapes[name] = tuple(shape)
-        return name in self._engine._inputs
+        return self._profile[name] == tuple(shape)
 
     def get_tensor_shape(self, name):
         assert set(self._engine._inputs) <= set(self._shapes), "output shapes need all input shapes"
@@ -158,11 +178,10 @@ class IExecutionContext:
 
 
 class ICudaEngine:
-    def __init__(self, cudart, graph):
-        self._cudart, self._session = (
-            cudart,
-            onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"]),
-        )
+    def __init__(self, cudart, graph, profiles):
+        self._cudart = cudart
+        self._profiles = profiles
+        self._session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._types = {
             t.name: TYPES[t.type] for t in (*self._session.get_outputs(), *self._session.get_inputs())
@@ -189,11 +208,9 @@ class Runtime:
         assert isinstance(logger, TensorRT.ILogger)
 
     def deserialize_cuda_engine(self, serialized_engine):
-        return (
-            ICudaEngine(self._cudart, serialized_engine[4:])
-            if serialized_engine.startswith(b"plan")
-            else None
-        )
+        if not serialized_engine.startswith(b"plan"):
+            return None
+        return ICudaEngine(self._cudart, *pickle.loads(serialized_engine[4:]))
 
 
 class TensorRT:

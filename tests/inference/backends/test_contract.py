@@ -5,11 +5,9 @@ import pytest
 
 import uctk
 from uctk.core.model_file import ModelFile
-from uctk.core.parallel import ordered_map
 from uctk.data.simulate import probe_images
 from uctk.inference.backends.choose import BACKENDS, installed, open_backend
-from uctk.inference.backends.session import OUTPUTS, Runtime, SessionConfig
-from uctk.inference.model import Batcher
+from uctk.inference.backends.session import OUTPUTS, SessionConfig
 
 ALL = [
     *((backend, "cpu") for backend in BACKENDS["cpu"]),
@@ -66,23 +64,6 @@ def test_reduced_precisions_stay_close(start, request, model, reduced, precision
         - reference(ModelFile.read(model), 10, images)["probabilities"]
     )
     assert 0 < np.abs(difference).mean() < 2e-3
-
-
-def test_threads_get_their_own_results_and_errors():
-    sizes = []
-
-    def stream(images):
-        sizes.append(len(images))
-        if (images == 255).any():
-            raise uctk.UctkError("broken")
-        return dict.fromkeys(OUTPUTS, images.astype(float))
-
-    batcher = Batcher(Runtime("", "", "", [stream, stream]), batch=4)
-    found = ordered_map(lambda n: batcher(np.full(1, n, np.uint8)).entropy[0], range(200), threads=12)
-    assert list(found) == list(range(200)) and sum(sizes) == 200 and max(sizes) <= 4
-    for _ in range(3):
-        with pytest.raises(uctk.UctkError, match="broken"):
-            batcher(np.full(1, 255, np.uint8))
 
 
 def test_openvino_has_run_once_before_threads_can_race_to_be_first(model, monkeypatch):

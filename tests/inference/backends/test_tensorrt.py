@@ -62,7 +62,7 @@ def test_engines_build_for_a_t4(request, which, precision):
 def test_the_bundled_model_builds_for_a_t4():
     model = Model(ModelFile.read(None))
     built, _ = engine.build_engine(
-        rtx, SessionConfig(model.file, model.passes, 8, model.config.outputs), target=for_a_t4
+        rtx, SessionConfig(model.file, model.draws, 8, model.config.outputs), target=for_a_t4
     )
     assert len(built) > 100_000
 
@@ -116,7 +116,7 @@ def test_the_gpu_sweep_covers_batches_and_passes(fake_gpu, model, tmp_path, monk
     swept = [
         (row["batch"], row["passes"]) for row in json.loads((tmp_path / "b.json").read_text())["latency"]
     ]
-    assert swept == [(1, 10), (8, 10), (32, 10), (8, 30)] and len(fake_gpu.builds) == 4
+    assert swept == [(1, 10), (8, 10), (32, 10), (8, 30)] and len(fake_gpu.builds) == 3
     assert "4 setting(s)" in cli(*command, "--time-limit", 1e-9)
 
 
@@ -129,8 +129,23 @@ def test_it_runs_without_a_cuda_graph(fake_gpu, model):
     assert fake_gpu.cudart._launches == 0
 
 
+def test_one_engine_serves_every_usual_way_of_running_a_model(fake_gpu, model, phantoms, tmp_path):
+    on_gpu = ("--model", model, "--backend", "tensorrt")
+    cli("engine", model)
+    uctk.load(model, backend="tensorrt", views=True).predict(IMAGE)
+    cli("score", phantoms / "p1.png", "-o", tmp_path / "one", *on_gpu)
+    cli("calibrate", phantoms, "-o", tmp_path / "m.onnx", "--adaptive", *on_gpu)
+    assert uctk.load(tmp_path / "m.onnx", backend="tensorrt").predict(IMAGE).mask.any()
+    assert len(fake_gpu.builds) == 1
+
+
+def test_an_engine_that_cannot_be_cached_still_runs(fake_gpu, model, monkeypatch):
+    monkeypatch.setenv("UCTK_CACHE", str(model / "not a folder"))
+    assert uctk.load(model, backend="tensorrt").predict(IMAGE).mask.any()
+
+
 def test_engines_are_cached_by_model_gpu_and_version(fake_gpu, model, multiclass):
-    assert "cached as" in cli("engine", model, "--batch-size", 1)
+    assert "cached as" in cli("engine", model)
     uctk.load(model, backend="tensorrt")
     uctk.load(multiclass, backend="tensorrt")
     assert fake_gpu.builds == [b"", b"timings"]
@@ -164,7 +179,9 @@ def test_each_cuda_failure_is_named(fake_gpu, model, monkeypatch, call):
         uctk.load(model, backend="tensorrt")
 
 
-@pytest.mark.parametrize("call", ["set_input_shape", "set_tensor_address", "execute_async_v3"])
+@pytest.mark.parametrize(
+    "call", ["set_optimization_profile_async", "set_input_shape", "set_tensor_address", "execute_async_v3"]
+)
 def test_each_tensorrt_failure_is_named(fake_gpu, model, monkeypatch, call):
     monkeypatch.setattr(fake.IExecutionContext, call, lambda *_: False)
     with pytest.raises(uctk.UctkError, match="TensorRT could not"):

@@ -3,23 +3,38 @@
 import dataclasses
 import importlib.util
 import logging
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from uctk.core.errors import UctkError, require
+from uctk.core.errors import UctkError, first_line, require
+from uctk.core.records import Array
 from uctk.data.simulate import probe_inputs
-from uctk.inference.backends.gpu import find_gpu
-from uctk.inference.backends.session import GPU_BATCH, Runtime, SessionConfig
+from uctk.inference.backends.gpu import extra_for, find_gpu, sleep_while_waiting
+from uctk.inference.backends.session import CORE_OUTPUTS, GPU_BATCH, Runtime, SessionConfig
 from uctk.metrics.overlap import mask_agreement
 from uctk.settings import RuntimeSettings
+from uctk.settings.inference import Backend
 
 log = logging.getLogger(__name__)
 
-BACKENDS = {"cuda": ("tensorrt", "onnxruntime", "torch"), "cpu": ("openvino", "onnxruntime", "torch")}
+BACKENDS: dict[str, tuple[Backend, ...]] = {
+    "cuda": ("tensorrt", "onnxruntime", "torch"),
+    "cpu": ("openvino", "onnxruntime", "torch"),
+}
 """For each device, in the order that `auto` tries them."""
 _PROBES = 3
 # The largest difference in probability, and the largest mean difference.
 _TOLERANCE = {"fp32": (0.01, 1e-4), "fp16": (0.25, 3e-3), "int8": (0.5, 1e-2)}
+
+
+class Chosen(NamedTuple):
+    runtime: Runtime
+    config: SessionConfig
+    """With the batch size."""
+    first_pass: Runtime | None = None
+    """Of an early exit, unless the streams of `runtime` do both stages themselves."""
 
 
 def installed(backend: str) -> bool:
@@ -46,48 +61,65 @@ def open_backend(config: SessionConfig, backend: str, device: str) -> Runtime:
     return torch.open_runtime(config, device)
 
 
+def _mismatch(results: Sequence[dict[str, Array]], expected: Array, precision: str) -> str:
+    """How results differ from the expected probabilities, if that is more than the precision allows."""
+    if not all(np.isfinite(values).all() for result in results for values in result.values()):
+        return "it gives NaN"
+    probabilities = np.concatenate([result["probabilities"] for result in results])
+    error = np.abs(probabilities - expected)
+    largest_allowed, mean_allowed = _TOLERANCE[precision]
+    if error.max() <= largest_allowed and error.mean() <= mean_allowed:
+        return ""
+    dice = [each for pair in zip(probabilities, expected, strict=True) for each in mask_agreement(*pair)]
+    return f"probabilities differ by up to {error.max():.3g}, mask Dice is {min(dice, default=1):.3f}"
+
+
 def check_against_cpu(runtime: Runtime, config: SessionConfig) -> None:
+    """This is also each stream's first run, in which a missing library or a full GPU shows."""
     spec = config.model.spec
+    images = probe_inputs(_PROBES, spec)
+    batches = [images[start : start + config.batch] for start in range(0, _PROBES, config.batch)]
+    results_of_streams = [[stream(batch) for batch in batches] for stream in runtime.streams]
     single = dataclasses.replace(config, batch=1, concurrent=False)
     cpu = open_backend(single, next(filter(installed, BACKENDS["cpu"])), "cpu").streams[0]
-    images = probe_inputs(_PROBES, spec)
     expected = np.concatenate([cpu(image[None])["probabilities"] for image in images])
-    for stream in runtime.streams:
-        results = [stream(images[start : start + config.batch]) for start in range(0, _PROBES, config.batch)]
-        probabilities = np.concatenate([result["probabilities"] for result in results])
-        error = np.abs(probabilities - expected)
-        most, most_mean = _TOLERANCE[spec.precision]
-        finite = all(np.isfinite(values).all() for result in results for values in result.values())
-        if not (finite and error.max() <= most and error.mean() <= most_mean):
-            dice = min(
-                (d for pair in zip(probabilities, expected, strict=True) for d in mask_agreement(*pair)),
-                default=1,
-            )
+    for results in results_of_streams:
+        if mismatch := _mismatch(results, expected, spec.precision):
             raise UctkError(
-                f"{runtime.backend} on the GPU does not match the CPU in {spec.precision}: "
-                + (
-                    f"probabilities differ by up to {error.max():.3g}, mask Dice is {dice:.3f}"
-                    if finite
-                    else "it gives NaN"
-                )
-                + ". Export at a higher precision, or use another --backend."
+                f"{runtime.backend} on the GPU does not match the CPU in {spec.precision}: {mismatch}. "
+                "Export at a higher precision, or use another --backend."
             )
 
 
-def _open(
-    config: SessionConfig, settings: RuntimeSettings, backend: str, device: str
-) -> tuple[Runtime, SessionConfig]:
-    usual = GPU_BATCH if device == "cuda" and config.concurrent else 1
-    config = dataclasses.replace(config, batch=settings.batch_size or usual)
-    runtime = open_backend(config, backend, device)
-    if device == "cuda":
-        check_against_cpu(runtime, config)
-    if "auto" in (settings.backend, settings.device):
-        log.info("Running with %s on %s.", backend, device)
-    return runtime, config
+def _open_checked(config: SessionConfig, backend: str, device: str) -> Runtime:
+    try:
+        runtime = open_backend(config, backend, device)
+        if device == "cuda":
+            check_against_cpu(runtime, config)
+    except UctkError:
+        raise
+    except Exception as error:  # A broken installation or driver can raise anything.
+        raise UctkError(f"{backend} failed on {device}: {first_line(error)}. Run `uctk doctor`.") from error
+    return runtime
 
 
-def candidates(settings: RuntimeSettings) -> list[tuple[str, str]]:
+def _open(config: SessionConfig, settings: RuntimeSettings, backend: str, device: str) -> Chosen:
+    feeds_gpu = device == "cuda" and config.concurrent
+    if feeds_gpu:
+        sleep_while_waiting()
+    config = dataclasses.replace(config, batch=settings.batch_size or (GPU_BATCH if feeds_gpu else 1))
+    if config.can_exit is None or (backend == "openvino" and config.batch == 1):
+        return Chosen(_open_checked(config, backend, device), config)
+    # The images that go on are gathered from several batches, and start again from their pixels. To go on
+    # from the encoder's maps, those of every image would have to leave the GPU and cross the host.
+    first_pass = dataclasses.replace(config, draws=1, plain=True, can_exit=None)
+    all_passes = dataclasses.replace(config, outputs=CORE_OUTPUTS, can_exit=None)
+    return Chosen(
+        _open_checked(all_passes, backend, device), config, _open_checked(first_pass, backend, device)
+    )
+
+
+def candidates(settings: RuntimeSettings) -> list[tuple[Backend, str]]:
     """Backends and their devices, in the order that they are tried."""
     devices = [settings.device] if settings.device != "auto" else ["cuda", "cpu"]
     if settings.device == "auto" and settings.backend != "tensorrt" and find_gpu() is None:
@@ -99,18 +131,29 @@ def candidates(settings: RuntimeSettings) -> list[tuple[str, str]]:
         if backend == settings.backend or (settings.backend == "auto" and installed(backend))
     ]
     if not options and settings.backend == "auto":
-        raise UctkError("No GPU backend is installed. Run pip install '.[tensorrt]' or '.[gpu]'.")
+        raise UctkError(f"No GPU backend is installed. Run pip install '.[{extra_for('tensorrt')}]'.")
     if not options:
         raise UctkError(f"The {settings.backend} backend does not run on {settings.device}.")
     return options
 
 
-def choose(config: SessionConfig, settings: RuntimeSettings) -> tuple[Runtime, SessionConfig]:
-    """The runtime, and its config with the batch size. Only `auto` ever falls back, and it says so."""
-    options = candidates(settings)
-    for backend, device in options[:-1]:
+def _first_that_works(config: SessionConfig, settings: RuntimeSettings) -> Chosen:
+    *preferred, last = candidates(settings)
+    for backend, device in preferred:
         try:
             return _open(config, settings, backend, device)
         except UctkError as error:
-            log.warning("Passing over %s on %s. %s", backend, device, error)
-    return _open(config, settings, *options[-1])
+            # Only its text is logged: a handler that kept the error would keep its GPU memory too.
+            log.warning("Passing over %s on %s. %s", backend, device, str(error))
+    return _open(config, settings, *last)
+
+
+def choose(config: SessionConfig, settings: RuntimeSettings) -> Chosen:
+    """Only `auto` ever falls back, and it says so."""
+    chosen = _first_that_works(config, settings)
+    runtime = chosen.runtime
+    if "auto" in (settings.backend, settings.device):
+        log.info("Running with %s on %s.", runtime.backend, runtime.device)
+    if runtime.device == "cuda" and config.model.spec.precision == "fp32":
+        log.info("This model is fp32, which leaves the tensor cores idle. Export it with --precision fp16.")
+    return chosen

@@ -10,11 +10,12 @@ import numpy as np
 
 from uctk.core.errors import UctkError, require
 from uctk.core.records import Array
+from uctk.inference.backends.gpu import extra_for
 
 
 class Cuda:
     def __init__(self) -> None:
-        self.api: Any = require("cuda.bindings.runtime", "tensorrt", "The tensorrt backend")
+        self.api: Any = require("cuda.bindings.runtime", extra_for("tensorrt"), "The tensorrt backend")
 
     def __call__(self, function: str, *arguments: Any) -> Any:
         """Call a function and give its value, if it has one."""
@@ -25,9 +26,9 @@ class Cuda:
 
     def device_name(self) -> str:
         """The name and architecture of the GPU in use."""
-        found = self("cudaGetDeviceProperties", self("cudaGetDevice"))
-        name = found.name.partition(b"\0")[0].decode()
-        return f"{name} sm{found.major}{found.minor}"
+        properties = self("cudaGetDeviceProperties", self("cudaGetDevice"))
+        name = properties.name.partition(b"\0")[0].decode()
+        return f"{name} sm{properties.major}{properties.minor}"
 
 
 class DeviceBuffer:
@@ -64,6 +65,6 @@ def capture(cuda: Cuda, stream: Any, enqueue: Callable[[], bool], owner: ExitSta
     owner.callback(api.cudaGraphDestroy, graph)
     if not enqueued:
         return None
-    ready = cuda("cudaGraphInstantiate", graph, 0)
-    owner.callback(api.cudaGraphExecDestroy, ready)
-    return ready
+    executable = cuda("cudaGraphInstantiate", graph, 0)
+    owner.callback(api.cudaGraphExecDestroy, executable)
+    return executable

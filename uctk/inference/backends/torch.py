@@ -4,7 +4,7 @@ import torch
 
 from uctk.core.errors import UctkError
 from uctk.core.records import Array
-from uctk.inference.backends.session import GPU_STREAMS, Runtime, SessionConfig
+from uctk.inference.backends.session import GPU_STREAMS, Runtime, SessionConfig, Stream
 from uctk.inference.backends.torch_graph import TorchGraph
 from uctk.nn.device import pick_device
 
@@ -41,7 +41,8 @@ class CapturedStream:
             with torch.cuda.graph(self._graph, stream=self._stream):
                 self._results = {name: result.contiguous() for name, result in graph(**self._inputs).items()}
         self._pinned = {
-            n: torch.empty(t.shape, dtype=t.dtype, pin_memory=True) for n, t in self._results.items()
+            name: torch.empty(result.shape, dtype=result.dtype, pin_memory=True)
+            for name, result in self._results.items()
         }
 
     def __call__(self, images: Array) -> dict[str, Array]:
@@ -63,7 +64,6 @@ def open_runtime(config: SessionConfig, device: str) -> Runtime:
     graph = TorchGraph(config.pruned().graph, examples, half=device == "cuda")
     if device == "cpu":
         return Runtime("torch", device, torch.__version__, [EagerStream(graph, config)])
-    streams = GPU_STREAMS if config.concurrent else 1
-    return Runtime(
-        "torch", device, torch.__version__, [CapturedStream(graph, config) for _ in range(streams)]
-    )
+    stream_count = GPU_STREAMS if config.concurrent else 1
+    streams: list[Stream] = [CapturedStream(graph, config) for _ in range(stream_count)]
+    return Runtime("torch", device, torch.__version__, streams)

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from uctk.annotate.detection import ImagePairs, average_precisions
+from uctk.annotate.identifying import is_same_picture
 from uctk.annotate.pairing import SAVED_IOU, Pair, pair_up
 from uctk.core.errors import InputError, UctkError, some
 from uctk.core.files import PathLike, atomic, encode_json, new_folder
@@ -124,6 +125,14 @@ def _spelled_as(labels: Labels, classes: Sequence[str], source: PathLike) -> Non
         image.shapes = tuple(shape.named(names[shape.name]) for shape in image.shapes)
 
 
+def _are_other_pictures(a: Path | None, b: Path | None) -> bool:
+    """Two patients may each have an `img1.png`."""
+    try:
+        return bool(a and b and a != b and not is_same_picture(a, b))
+    except InputError:
+        return False
+
+
 def _in_common(before: Labels, after: Labels, first: PathLike, final: PathLike) -> ImagePairs:
     by_name = {image.name: image for image in after.images}
     by_file = {os.path.abspath(file): name for name, file in after.files.items()}
@@ -142,13 +151,15 @@ def _in_common(before: Labels, after: Labels, first: PathLike, final: PathLike) 
             raise UctkError(
                 f"{image.name} in {first} cannot be told from others of its name: {some(sorted(names))}."
             )
-        for other in (by_name[name] for name in names):
+        for name in names:
+            other = by_name[name]
             if (image.width, image.height) != (other.width, other.height):
                 raise UctkError(
                     f"{image.name} is {image.width}x{image.height} in {first} "
                     f"and {other.width}x{other.height} in {final}."
                 )
-            both[other.name] = image, other
+            if not _are_other_pictures(before.files.get(image.name), after.files.get(name)):
+                both[name] = image, other
     if not both:
         raise UctkError(f"{first} and {final} label no image in common.")
     if alone := len(before.images) + len(after.images) - 2 * len(both):

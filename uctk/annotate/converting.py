@@ -16,6 +16,7 @@ from uctk.data.annotations.reader import image_size
 from uctk.data.annotations.records import Labels
 from uctk.data.annotations.write import check_format, redrawn, write_labels
 from uctk.data.classes import classes_of, match_classes
+from uctk.data.tables import read_by_path
 from uctk.settings import ConvertSettings, InputSettings
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,11 @@ def _read(source: PathLike, settings: ConvertSettings, kind: str | None, inputs:
         raise UctkError(f"--take is for a folder that `uctk score` wrote, and {source} is none.")
     images = [settings.images] if settings.images else []
     labels = read_labels(source, images, kind, settings.classes, inputs, settings.encoding)
+    if inputs.files:  # A folder of masks has been read for these alone, so other rows may be left.
+        listed = read_by_path(Path(inputs.files), labels.paths, other_rows=True)
+        if not listed:
+            raise UctkError(f"{inputs.files} lists none of the images that {source} labels.")
+        labels.images = [image for image in labels.images if image.name in listed]
     if labels.states_sizes:
         _check_sizes(labels, source)
     return labels

@@ -40,7 +40,7 @@ def _thumbnail(file: Path) -> Array:
     )
 
 
-def _is_same_picture(a: Path, b: Path) -> bool:
+def is_same_picture(a: Path, b: Path) -> bool:
     if filecmp.cmp(a, b, shallow=False):
         return True
     return bool(np.abs(_thumbnail(a) - _thumbnail(b)).mean() <= _RECODING_ERROR)
@@ -108,7 +108,7 @@ class _Images:
         ):
             return
         ours = self._project.images / name if name in self._known else self._archive[name].path
-        if not _is_same_picture(file, ours):
+        if not is_same_picture(file, ours):
             raise InputError(f"the image that came with it is not the project's {name}")
 
 

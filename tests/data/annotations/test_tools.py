@@ -36,6 +36,29 @@ def test_the_label_of_a_lost_image_goes_to_no_other(tmp_path, path):
     assert "no image in common" in cli("annotate", "compare", tmp_path / "set", tmp_path / "other", code=2)
 
 
+def test_namesakes_that_show_other_pictures_are_not_compared(tmp_path):
+    for patient, grey in (("p1", GREY), ("p2", GREY + 50)):
+        save(tmp_path / patient / "img1.png", grey)
+        put_json(tmp_path / patient / "a.json", coco({"img1.png": [BOX]}))
+    assert "no image in common" in cli("annotate", "compare", tmp_path / "p1", tmp_path / "p2", code=2)
+
+
+def test_convert_takes_only_the_listed_images(tmp_path):
+    put_json(tmp_path / "a.json", coco({"p1/a.png": [BOX], "p2/a.png": [BOX]}))
+    put(tmp_path / "files.csv", b"path\np2/a.png")
+    cli(
+        "convert",
+        tmp_path / "a.json",
+        "-o",
+        tmp_path / "b.json",
+        "--to",
+        "coco",
+        "--files",
+        tmp_path / "files.csv",
+    )
+    assert shapes_by_image(uctk.read_labels(tmp_path / "b.json")) == {"p2/a.png": ["a"]}
+
+
 def test_reserved_labels_and_roboflows_category_are_no_classes(tmp_path):
     content = coco(
         {"a.png": [BOX | {"category_id": 4}, BOX | {"category_id": 3}]},

@@ -13,7 +13,7 @@ MAX_FILE_BYTES = 128 * MEGA
 MAX_YAML_BYTES = MEGA // 4
 MAX_NODES = 5 * MEGA
 """Lists and objects in a JSON file, or tags in an XML file."""
-MAX_VALUES = 12 * MEGA
+MAX_VALUES = 10 * MEGA
 """In a JSON file, counted by its commas."""
 MAX_BOX_PIXELS = 250 * MEGA
 MAX_OUTLINE_PIXELS = 5 * MEGA

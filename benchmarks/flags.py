@@ -21,8 +21,8 @@ from uctk.core.calibration import Calibration
 from uctk.core.model_file import ModelFile
 from uctk.data.datasets.discover import discover
 from uctk.inference.model import Model
-from uctk.inference.ood import GRAPH_OUTPUT, OodDetector
-from uctk.inference.quality import ReviewRule, predict_dice
+from uctk.inference.quality import OOD_GRAPH_OUTPUT, OodDetector, predict_dice
+from uctk.inference.status import ReviewRule
 from uctk.metrics import ranking
 from uctk.settings import CalibrateSettings, InputSettings, ReviewSettings, RuntimeSettings
 
@@ -143,7 +143,7 @@ def out_of_distribution(sets, side):
     """The reference is BUSI's training images, and the negatives its validation images."""
     cases, groups = sets["busi"]
     fitted, held = np.flatnonzero(side == "train"), np.flatnonzero(side == "val")
-    for method in GRAPH_OUTPUT:
+    for method in OOD_GRAPH_OUTPUT:
         frames = [cases[i].descriptors[method] for i in fitted]
         reference = fit.fit_ood(method, frames, groups[fitted], np.ones(len(fitted), bool))[0]
         detector = OodDetector.stored(reference)

@@ -7,6 +7,7 @@ from .annotate.retraining import retrain as retrain
 from .annotate.status import export_labels as export_labels
 from .annotate.status import project_status as project_status
 from .calibrate.run import calibrate_model as calibrate_model
+from .calibrate.run import calibrate_predictions as calibrate_predictions
 from .core.errors import InputError as InputError
 from .core.errors import UctkError as UctkError
 from .data.annotations.read import read_labels as read_labels
@@ -15,6 +16,8 @@ from .export import export_model as export_model
 from .inference.model import Model as Model
 from .inference.model import load as load
 from .inference.prediction import Prediction as Prediction
+from .review.run import audit_results as audit_results
+from .review.server import serve_review as serve_review
 from .score.folders import evaluate_folder as evaluate_folder
 from .score.folders import score_folder as score_folder
 from .tools.bench.run import benchmark as benchmark

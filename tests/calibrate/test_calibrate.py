@@ -9,8 +9,8 @@ from uctk.calibrate.cases import Case
 from uctk.core.calibration import Calibration
 from uctk.core.model_file import ModelFile
 from uctk.core.records import ModelOutputs, Scores
-from uctk.inference.ood import OodDetector, descriptor
-from uctk.inference.quality import ReviewRule, predict_dice
+from uctk.inference.quality import OodDetector, ood_descriptor, predict_dice
+from uctk.inference.status import ReviewRule
 from uctk.metrics.ranking import auroc
 from uctk.settings import CalibrateSettings, ReviewSettings
 
@@ -131,7 +131,7 @@ def test_copies_of_one_case_certify_nothing():
 def test_the_spectral_signature_is_that_of_the_maps_singular_values():
     feature_map = np.random.default_rng(0).random((500, 8))
     expected = np.log(np.linalg.svd(feature_map / 500**0.5)[1][::-1])
-    found = descriptor("spectral", ModelOutputs(*[None] * 5, gram=feature_map.T @ feature_map / 500))
+    found = ood_descriptor("spectral", ModelOutputs(*[None] * 5, gram=feature_map.T @ feature_map / 500))
     assert found == pytest.approx(expected / np.linalg.norm(expected), abs=1e-5)
 
 

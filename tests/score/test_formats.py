@@ -102,20 +102,20 @@ def test_a_volume_is_scored_whole_whatever_its_orientation(model, tmp_path):
 
 
 def test_volumes_of_two_channels_train_calibrate_and_score(tmp_path, model):
-    for patient in range(12):
+    for patient in range(24):
+        folder = tmp_path / ("data" if patient < 12 else "others")
         images, masks = (
             np.stack(part) for part in zip(*(small_phantom(3 * patient + i) for i in range(3)), strict=True)
         )
-        write_volume(tmp_path / f"data/imagesTr/p{patient}_0000.nii.gz", images)
-        write_volume(tmp_path / f"data/imagesTr/p{patient}_0001.nii.gz", 255 - images)
-        write_volume(tmp_path / f"data/labelsTr/p{patient}.nii.gz", masks + masks * (np.arange(112) > 56))
+        write_volume(folder / f"imagesTr/p{patient}_0000.nii.gz", images)
+        write_volume(folder / f"imagesTr/p{patient}_0001.nii.gz", 255 - images)
+        write_volume(folder / f"labelsTr/p{patient}.nii.gz", masks + masks * (np.arange(112) > 56))
     recipe = TrainSettings(**TINY, size=(64,), spacing=0.8, epochs=12, learning_rate=1e-2, device="cpu")
     summary = uctk.train_model(tmp_path / "data", tmp_path / "run", recipe)
     spec = uctk.load(tmp_path / "run/model.onnx", device="cpu").spec
     assert (spec.channels, len(spec.classes), spec.spacing, summary.metrics["rows"]) == (2, 2, 0.8, 4)
-    assert (
-        uctk.calibrate_model(tmp_path / "data", tmp_path / "c.onnx", tmp_path / "run/model.onnx").groups == 12
-    )
+    report = uctk.calibrate_model(tmp_path / "others", tmp_path / "c.onnx", tmp_path / "run/model.onnx")
+    assert report.groups == 12
     assert "2 channel(s) and the model takes 1" in cli(
         "score", tmp_path / "data", "--model", model, "-o", tmp_path / "out", code=1
     )

@@ -17,9 +17,9 @@ from uctk.data.datasets.duplicates import scan_signature
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.masks import LabelDecoder
 from uctk.data.datasets.seen import frame_hash
-from uctk.inference import ood
 from uctk.inference.early_exit import first_pass_entropies
 from uctk.inference.frames import PredictedFrame, Predictor, run_frames
+from uctk.inference.quality import OOD_GRAPH_OUTPUT, ood_descriptor
 from uctk.metrics.overlap import Confusion
 
 log = logging.getLogger(__name__)
@@ -81,8 +81,8 @@ def _measure(predicted: PredictedFrame, truth: Array, pixel_count: int) -> _Meas
     sample = np.random.default_rng(0).choice(candidates, min(pixel_count, len(candidates)), replace=False)
     probabilities = outputs.probabilities.reshape(len(outputs.probabilities), -1)[:, sample]
     descriptors = {
-        method: ood.descriptor(method, outputs)
-        for method, output in ood.GRAPH_OUTPUT.items()
+        method: ood_descriptor(method, outputs)
+        for method, output in OOD_GRAPH_OUTPUT.items()
         if getattr(outputs, output) is not None
     }
     return _Measures(

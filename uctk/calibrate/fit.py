@@ -16,8 +16,7 @@ from uctk.calibrate.temperature import fit_temperature, held_out_nll
 from uctk.core.calibration import Calibration, OodReference, QualityFit
 from uctk.core.errors import UctkError
 from uctk.core.records import Array
-from uctk.inference.ood import OodDetector
-from uctk.inference.quality import expected_dice
+from uctk.inference.quality import OodDetector, expected_dice
 from uctk.settings import CalibrateSettings
 
 log = logging.getLogger(__name__)

@@ -71,7 +71,7 @@ def _say_shortfall(report: "ClassReport", settings: CalibrateSettings) -> None:
 
 
 def _say_report(report: "CalibrationReport", settings: CalibrateSettings) -> None:
-    from uctk.inference.quality import ReviewRule
+    from uctk.inference.status import ReviewRule
     from uctk.settings import ReviewSettings
 
     fit = report.calibration

@@ -14,7 +14,7 @@ from typing import Any
 import platformdirs
 
 from uctk.core.errors import UctkError
-from uctk.core.pictures import encode_image as encode_image
+from uctk.core.pictures import encode_image
 from uctk.core.records import UInt8Array
 
 PathLike = str | os.PathLike[str]
@@ -22,11 +22,7 @@ PathLike = str | os.PathLike[str]
 STATE_FOLDER = ".uctk"
 """Marks a folder as uctk's output."""
 _PARTIAL = ".uctk-partial-"
-GENERATED_FOLDERS = ("masks", "entropy", "previews", "seg", "figures")
-"""What such a folder holds that a later search must not take for inputs."""
 CURVES = "curves.png"
-REVIEW_FOLDER = "review"
-"""Such a search skips these too. Reviewers work in the second, so uctk never deletes it."""
 
 
 @contextmanager
@@ -78,8 +74,8 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(holder, ignore_errors=True)
 
 
-def write_bytes(path: Path, data: bytes | memoryview, scratch: Path | None = None) -> None:
-    with atomic(path, scratch) as partial:
+def write_bytes(path: Path, data: bytes | memoryview) -> None:
+    with atomic(path) as partial:
         partial.write_bytes(data)
 
 
@@ -87,20 +83,12 @@ def encode_json(value: Any) -> bytes:
     return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
 
 
-def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:
-    write_bytes(path, encode_json(value), scratch)
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, encode_json(value))
 
 
 def write_image(path: Path, pixels: UInt8Array) -> None:
     write_bytes(path, encode_image(pixels, path.suffix))
-
-
-def check_output(path: Path, suffix: str, inputs: list[Path]) -> None:
-    """Refuse, before any work, an output that has the wrong type or would replace an input."""
-    if path.suffix != suffix or path.is_dir():
-        raise UctkError(f"The output {path} must be a file whose name ends in {suffix}.")
-    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
-        raise UctkError(f"The output {path} is also an input. Choose another name.")
 
 
 def sha256(path: Path) -> str:

@@ -23,7 +23,6 @@ def disable_telemetry() -> None:
         hub_constants.HF_HUB_DISABLE_TELEMETRY = True  # type: ignore[attr-defined]
     # `import openvino` reports itself unless this import fails. It has no other switch.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    os.environ.update(YOLO_SWITCHES)  # TEMPORARY
     for name, value in RAY_SWITCHES.items():
         os.environ.setdefault(name, value)
 

@@ -11,14 +11,10 @@ from PIL import Image
 from uctk.core.errors import InputError
 from uctk.core.files import STATE_FOLDER
 from uctk.core.ownership import Ledger
-from uctk.core.pictures import MODEL_MARK, checksum, encode_png
+from uctk.core.pictures import MODEL_MARK, checksum
 from uctk.core.records import Array
 from uctk.data.readers.formats import VOLUME_FORMATS
 from uctk.data.readers.scans import format_of, read_volume_result, volume_description
-
-
-def with_model_mark(png: bytes, pixels: Array) -> bytes:  # TEMPORARY
-    return encode_png(pixels, by_model=True)
 
 
 def volume_mark(slices: Array) -> str:

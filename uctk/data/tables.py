@@ -34,11 +34,9 @@ def cell(column: str, value: Any) -> str:
     return f"'{value}" if _FORMULA.match(value) else value
 
 
-def write_table(
-    path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], scratch: Path | None = None
-) -> None:
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
     """UTF-8. Where it is not plain ASCII it gets the byte-order mark that Excel needs."""
-    with atomic(path, scratch) as partial, tempfile.TemporaryFile(dir=partial.parent) as body:
+    with atomic(path) as partial, tempfile.TemporaryFile(dir=partial.parent) as body:
         text = io.TextIOWrapper(body, "utf-8", "backslashreplace", newline="")
         writer = csv.writer(text)
         is_ascii = all(map(str.isascii, columns))

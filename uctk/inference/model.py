@@ -25,13 +25,13 @@ from uctk.core.records import Array, ModelOutputs, UInt8Array
 from uctk.core.spec import EarlyExit, Spec
 from uctk.data.preprocess import Preprocessor, ResizeTransform
 from uctk.data.readers.scan import Geometry
-from uctk.inference import ood
 from uctk.inference.arrays import as_frame
 from uctk.inference.backends.choose import choose
 from uctk.inference.backends.session import CORE_OUTPUTS, Runtime, SessionConfig
 from uctk.inference.early_exit import can_exit_early, decide
 from uctk.inference.prediction import Prediction
-from uctk.inference.quality import Assessor, ReviewRule
+from uctk.inference.quality import OOD_GRAPH_OUTPUT, Assessor
+from uctk.inference.status import ReviewRule
 from uctk.inference.views import run_views, views_of
 from uctk.settings import ReviewSettings, RuntimeSettings
 from uctk.settings.base import Device
@@ -204,7 +204,7 @@ class Model:
         )
         reference = self.calibration and self.calibration.ood
         if outputs is None:
-            outputs = (*CORE_OUTPUTS, ood.GRAPH_OUTPUT[reference.method]) if reference else CORE_OUTPUTS
+            outputs = (*CORE_OUTPUTS, OOD_GRAPH_OUTPUT[reference.method]) if reference else CORE_OUTPUTS
         limits = [rule.entropy_limit(name) for name in self.spec.classes]
         can_exit = partial(can_exit_early, early_exit, limits) if early_exit else None
         self.config = SessionConfig(

@@ -1,27 +1,27 @@
-"""From a mask's scores to its predicted Dice and its status."""
+"""From a model's outputs to each mask's scores, predicted Dice and the OOD score among them."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from uctk.core.calibration import Calibration, QualityFit
+from uctk.core.calibration import Calibration, OodReference, QualityFit
 from uctk.core.records import Array, ModelOutputs, Scores
 from uctk.core.uncertainty import UncertaintySums
-from uctk.inference.ood import OodDetector, descriptor
-from uctk.settings import ReviewSettings
-from uctk.settings.scoring import DEFAULT_REVIEW_ENTROPY
-
-S = TypeVar("S", bound=Scores)
+from uctk.inference.status import ReviewRule
 
 _ON_A_LOG_SCALE = ("coverage", "mutual_information", "image_entropy")
 _FIELD_OF_INPUT = {"coverage": "area_fraction"}
 """Inputs that model files store under another name than their field of Scores."""
-_MOST_DIGITS = 8
 _NEAR_ONE = ("pairwise_dice", "soft_dice")
+
+OOD_GRAPH_OUTPUT = {"mahalanobis": "features", "spectral": "gram"}
+_DEAD_CHANNEL = 1e-4
+_MOST_SIGNATURES = 2000
+_MOST_AXES = 128
 
 
 def input_value(scores: Scores, name: str) -> Any:
@@ -57,102 +57,62 @@ def predict_dice(scores: Scores, fit: QualityFit) -> None:
         scores.predicted_dice_low, scores.predicted_dice_high = bounds.tolist()
 
 
-def _compared(value: float, limit: float, digits: int) -> tuple[str, str]:
-    """Both as text, with as many decimals as it takes to tell them apart."""
-    while digits < _MOST_DIGITS and round(value, digits) == round(limit, digits):
-        digits += 1
-    return f"{value:.{digits}f}", f"{limit:.{digits}f}"
+def ood_descriptor(method: str, model_outputs: ModelOutputs) -> Array:
+    """The vector that stands for a frame."""
+    if method == "mahalanobis":
+        assert model_outputs.features is not None
+        return model_outputs.features
+    assert model_outputs.gram is not None
+    # The singular values of the map, pixels by channels, are the roots of its Gram matrix's eigenvalues.
+    singular = np.sqrt(np.linalg.eigvalsh(model_outputs.gram.astype(np.float64)).clip(0))
+    signature = np.log(singular.clip(_DEAD_CHANNEL * singular[-1] + 1e-12))
+    return np.asarray(signature / np.linalg.norm(signature), np.float32)
 
 
 @dataclass(frozen=True)
-class ReviewRule:
-    """Decides each row's status, and can say how."""
+class OodDetector:
+    """How far an image lies from a model's reference images."""
 
-    settings: ReviewSettings
-    calibration: Calibration | None
-    share_limits: Mapping[str, float] = field(default_factory=dict)
-    """With review_share: the lowest segment entropy that is flagged in each class."""
+    method: str
+    arrays: dict[str, Array]
 
-    def _fit(self, class_name: str) -> QualityFit | None:
-        """The model's own threshold, unless the user has set another rule."""
-        if self.calibration is None or self.settings.sets_a_rule:
-            return None
-        fit = self.calibration.quality.get(class_name)
-        return fit if fit and fit.threshold is not None else None
+    @staticmethod
+    def fit(method: str, descriptors: Array) -> "OodDetector":
+        if method == "spectral":
+            return OodDetector(
+                method, {"signatures": descriptors[:: -(-len(descriptors) // _MOST_SIGNATURES)]}
+            )
+        # A covariance of low rank plus noise (probabilistic PCA): there are more features than images.
+        mean, spread = descriptors.mean(0), descriptors.std(0)
+        scale = 1 / np.maximum(spread, 0.01 * np.median(spread) + 1e-12)
+        _, singular, axes = np.linalg.svd((descriptors - mean) * scale, full_matrices=False)
+        variance = singular**2 / len(descriptors)
+        kept = min(_MOST_AXES, len(variance) // 2)
+        noise = max(variance[kept:].sum() / (len(mean) - kept), 1e-6)
+        shrink = np.sqrt(variance[:kept] / (variance[:kept] + noise))
+        return OodDetector(method, {"mean": mean, "scale": scale, "axes": axes[:kept] * shrink[:, None]})
 
-    @property
-    def _limit(self) -> float:
-        return DEFAULT_REVIEW_ENTROPY if self.settings.review_above is None else self.settings.review_above
+    def score(self, vector: Array) -> float:
+        """Higher is stranger."""
+        if self.method == "spectral":
+            return float(
+                np.linalg.norm(self.arrays["signatures"].reshape(-1, len(vector)) - vector, axis=1).min()
+            )
+        z = (vector - self.arrays["mean"]) * self.arrays["scale"]
+        explained = np.einsum(
+            "ij,j->i", self.arrays["axes"].reshape(-1, len(z)), z
+        )  # BLAS would start threads.
+        return float(np.sqrt(max(np.square(z).sum() - np.square(explained).sum(), 0) / len(z)))
 
-    def entropy_limit(self, class_name: str) -> float:
-        fit = self._fit(class_name)
-        return self._limit if fit is None or fit.threshold is None else fit.threshold
+    def store(self, threshold: float) -> OodReference:
+        arrays = {name: values.astype("<f4").tobytes() for name, values in self.arrays.items()}
+        return OodReference(self.method, threshold, arrays)  # type: ignore[arg-type]
 
-    def _doubt(self, scores: Scores, entropy: float) -> str | None:
-        """Why a mask is not accepted."""
-        fit = self._fit(scores.class_name)
-        if fit and fit.threshold is not None:
-            whose = "the certified" if fit.is_certified else "the model's"
-            dice = scores.predicted_dice or 0
-            if fit.accept_on == "predicted_dice" and dice <= fit.threshold:
-                value, limit = _compared(dice, fit.threshold, 2)
-                return f"predicted Dice {value} is under {whose} {limit}"
-            if fit.accept_on == "segment_entropy" and entropy >= fit.threshold:
-                value, limit = _compared(entropy, fit.threshold, 3)
-                return f"segment entropy {value} is above {whose} {limit}"
-        elif self.settings.review_share is not None:
-            if entropy >= self.share_limits.get(scores.class_name, math.inf):
-                return f"segment entropy {entropy:.3f} is in the highest {self.settings.review_share:.0%}"
-        elif entropy > self._limit:
-            return f"segment entropy {_compared(entropy, self._limit, 3)[0]} is above {self._limit:g}"
-        return None
-
-    def apply(self, scores: S) -> S:
-        """Fill in the status and its reason."""
-        if scores.status == "error":
-            return scores
-        ood = self.calibration and self.calibration.ood
-        reasons = []
-        if ood and scores.ood_score is not None and scores.ood_score > ood.threshold:
-            value, limit = _compared(scores.ood_score, ood.threshold, 2)
-            reasons.append(f"out of distribution: score {value} is above {limit}")
-        if scores.segment_entropy is None and scores.area_fraction:
-            scores.status = "review"
-            reasons.append("a single hard mask has no confidence to rank it by")
-        elif scores.segment_entropy is None:
-            scores.status = "review" if reasons else "empty"
-            reasons.append("nothing was found, which may be a miss")
-        else:
-            if doubt := self._doubt(scores, scores.segment_entropy):
-                reasons.append(doubt)
-            scores.status = "review" if reasons else "ok"
-        scores.reason = "; ".join(reasons)
-        return scores
-
-    def promised_risk(self, classes: Sequence[str]) -> float | None:
-        """The share of bad masks among the `ok` ones that is certified for all these classes, if any is."""
-        fits = [self._fit(name) for name in classes]
-        is_certified = all(fit and fit.is_certified for fit in fits)
-        return self.calibration.risk if self.calibration and is_certified else None
-
-    def describe(self, class_name: str) -> str:
-        if (fit := self._fit(class_name)) and (promise := self.calibration):
-            side = "predicted Dice over" if fit.accept_on == "predicted_dice" else "segment entropy under"
-            rule = f"ok means {side} {fit.threshold:.3f}."
-            if fit.is_certified:
-                return (
-                    f"{rule} Certified on {fit.cases} cases: with {promise.confidence:.0%} confidence, "
-                    f"at most {promise.risk:.0%} of ok masks have Dice under {promise.min_dice:g}, "
-                    "on data like the calibration set."
-                )
-            if fit.basis == "audit":
-                origin = f"{fit.cases} decisions on another archive"
-                return f"{rule} It was learned from {origin}, and is not certified here."
-            return f"{rule} This threshold is not certified."
-        rule = f"segment entropy above {self._limit:g} nats"
-        if self.settings.review_share is not None:
-            rule = f"the highest {self.settings.review_share:.0%} in segment entropy"
-        return f"review means {rule}. This rule is not certified."
+    @staticmethod
+    def stored(reference: OodReference) -> "OodDetector":
+        return OodDetector(
+            reference.method, {n: np.frombuffer(data, "<f4") for n, data in reference.arrays.items()}
+        )
 
 
 @dataclass(frozen=True)
@@ -177,7 +137,7 @@ class Assessor:
 
     def ood_score(self, outputs: ModelOutputs) -> float | None:
         detector = self._ood_detector
-        return detector.score(descriptor(detector.method, outputs)) if detector else None
+        return detector.score(ood_descriptor(detector.method, outputs)) if detector else None
 
     def _passes(self, pooled: int) -> int:
         if self.with_views:

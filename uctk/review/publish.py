@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from uctk.core.files import encode_image, encode_json
+from uctk.core.files import encode_json
 from uctk.core.ownership import OwnedFolder
+from uctk.core.pictures import encode_image
 from uctk.core.records import Row, Status
 from uctk.data.tables import write_table
 from uctk.review.audit import Audit, Rows

@@ -12,7 +12,7 @@ from uctk.review.publish import publish, unchanged_rows
 from uctk.review.store import Store, login_name
 from uctk.review.tables import Intake, take_in
 from uctk.score.results import Results
-from uctk.settings.review import AuditSettings
+from uctk.settings import AuditSettings
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,8 @@ from flask import Blueprint, Flask, Response, abort, request
 from msgspec import Meta
 
 from uctk.core.errors import UctkError
-from uctk.core.files import PathLike, encode_image
+from uctk.core.files import PathLike
+from uctk.core.pictures import encode_image
 from uctk.core.records import Row, UInt8Array
 from uctk.data.readers.limits import MAX_PIXELS
 from uctk.review.session import RunSession, Session, slice_of
@@ -25,7 +26,7 @@ from uctk.review.sources import ProposedBatch, ScoredRun
 from uctk.review.store import Store, login_name
 from uctk.score.report.page import render
 from uctk.score.results import Results
-from uctk.settings.review import AuditSettings, ServeSettings
+from uctk.settings import AuditSettings, ServeSettings
 
 _LOOPBACK = "127.0.0.1"
 _THUMBNAIL_SIDE = 480

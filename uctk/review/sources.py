@@ -11,13 +11,13 @@ from PIL import Image
 
 from uctk.core.errors import InputError
 from uctk.core.ownership import Ledger
+from uctk.core.pictures import mask_hash
 from uctk.core.records import IGNORE, Row, UInt8Array
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.datasets.item import Item
 from uctk.data.readers.scans import open_scan, read_volume_result, reading
 from uctk.data.shapes import paint
 from uctk.review.frames import FrameReader
-from uctk.score.fingerprints import mask_hash
 from uctk.score.results import Results
 from uctk.settings import InputSettings
 

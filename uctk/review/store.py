@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from uctk.core.errors import UctkError
-from uctk.core.files import encode_image
+from uctk.core.pictures import encode_image
 from uctk.core.records import UInt8Array
 from uctk.core.versions import Record, check_version
 

@@ -26,10 +26,6 @@ class Job:
     groups: GroupSettings = GroupSettings()
     early_exit: EarlyExit | None = None
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.output, Path):  # TEMPORARY
-            object.__setattr__(self, "output", self.output.root)  # type: ignore[unreachable]
-
     @property
     def model_hash(self) -> str:
         return self.source.hash

@@ -13,6 +13,7 @@ from uctk.core.ownership import StagedFile
 from uctk.core.pictures import HASH_LENGTH
 from uctk.core.records import STATUSES, Array, Row, Segment, Status
 from uctk.data.datasets.item import Item
+from uctk.data.readers.scans import scan_files
 from uctk.metrics.calibration import Reliability
 
 FORMAT_VERSION = 2
@@ -53,7 +54,7 @@ class Fingerprint(NamedTuple):
 
 
 def _image_files(item: Item) -> list[str]:
-    return [os.path.join(item.root, name) for name in item.files]
+    return [os.path.join(item.root, name) for name in scan_files(item)]
 
 
 def _other_files(item: Item) -> Iterator[str]:

@@ -1,8 +1,5 @@
 """The names of things in OUT."""
 
-from dataclasses import dataclass
-from pathlib import Path
-
 from uctk.core.files import STATE_FOLDER
 
 JOURNAL = f"{STATE_FOLDER}/journal.sqlite"
@@ -16,12 +13,3 @@ SUMMARIES = "/summaries"
 def stem(name: str, frame: int | None) -> str:
     """The input's own extension stays, so that a.png and a.jpg never collide. A clip gets a folder."""
     return name if frame is None else f"{name}/{frame:06d}"
-
-
-@dataclass(frozen=True)
-class Layout:
-    root: Path
-
-    @property
-    def scratch(self) -> Path:
-        return self.root / STATE_FOLDER / "scratch"

@@ -23,7 +23,7 @@ from uctk.data.datasets.item import Item
 from uctk.data.datasets.patients import Patients, independent_groups
 from uctk.data.readers.scans import format_of
 from uctk.inference.frames import Predictor
-from uctk.inference.quality import ReviewRule
+from uctk.inference.status import ReviewRule
 from uctk.score.early_exit import choose_early_exit
 from uctk.score.job import Job
 from uctk.score.journal import FORMAT_VERSION, Journal

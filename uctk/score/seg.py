@@ -22,6 +22,7 @@ from uctk.data.readers.dicom import series
 from uctk.data.readers.dicom.file import DicomFile
 from uctk.data.readers.dicom.geometry import Plane, plane_of
 from uctk.data.readers.scan import Scan
+from uctk.data.readers.scans import scan_files
 
 _REFERENCES = ("SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "SeriesInstanceUID")
 _PATIENT_AND_STUDY = (
@@ -57,7 +58,7 @@ class _Source:
 
 
 def _volume_sources(item: Item, frames_in_a_file: int) -> list[_Source]:
-    files = [DicomFile(item.root / name) for name in item.files]
+    files = [DicomFile(item.root / name) for name in scan_files(item)]
     slices = series.slices_of(files, frames_in_a_file) or []
     return [_Source(each.file, each.index if len(files) == 1 else None, each.plane) for each in slices]
 

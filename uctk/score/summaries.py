@@ -9,7 +9,7 @@ from typing import Any
 from uctk.core.files import encode_json
 from uctk.core.records import STATUSES, Row
 from uctk.data.tables import write_table
-from uctk.score.layout import SUMMARIES, Layout
+from uctk.score.layout import SUMMARIES
 from uctk.score.output import Output
 
 _SHOWN = 5
@@ -107,20 +107,14 @@ def write_summaries(
     output: Output, run: dict[str, Any], metrics: dict[str, Any] | None
 ) -> tuple[dict[str, Any], StatusCounts]:
     """All but run.json, whose contents it gives with the counts filled in."""
-    from uctk.score.report.page import write_report
+    from uctk.score.report.page import write_page
 
     status_counts = _write_tables(output, run["model"]["calibrated"], metrics is not None)
     run = _with_overrides(run, output) | {"counts": status_counts.counts}
     if run["settings"]["report"]:
         figures = sorted(name for name in output.files.names(SUMMARIES) if name.startswith("figures/"))
         with output.files.writing("report.html", SUMMARIES) as partial:
-            # TEMPORARY
-            stand_in = Layout(output.root / ".uctk/scratch/report")
-            stand_in.scratch.mkdir(parents=True, exist_ok=True)
-            if figures and not (stand_in.root / "figures").exists():
-                (stand_in.root / "figures").symlink_to(output.root / "figures")
-            write_report(stand_in, output.journal.rows(worst_first=True), run, metrics)
-            (stand_in.root / "report.html").rename(partial)
+            write_page(partial, output.journal.rows(worst_first=True), run, metrics, figures)
     return run, status_counts
 
 

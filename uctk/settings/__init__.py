@@ -10,6 +10,8 @@ from uctk.settings.export import ExportSettings as ExportSettings
 from uctk.settings.inference import RuntimeSettings as RuntimeSettings
 from uctk.settings.inputs import InputSettings as InputSettings
 from uctk.settings.patients import GroupSettings as GroupSettings
+from uctk.settings.review import AuditSettings as AuditSettings
+from uctk.settings.review import ServeSettings as ServeSettings
 from uctk.settings.scoring import OutputSettings as OutputSettings
 from uctk.settings.scoring import PredictionSettings as PredictionSettings
 from uctk.settings.scoring import ReviewSettings as ReviewSettings

@@ -8,6 +8,7 @@ from tests.data.datasets.support import BOTH, FIRST, HEIGHT, SECOND, WIDTH, asse
 from tests.support import cli, save, table, write_dicom, write_video, write_volume
 from uctk import InputError, UctkError
 from uctk.data.datasets.discover import discover
+from uctk.data.readers.scans import scan_files
 from uctk.settings import InputSettings
 
 TWO = ("benign", "malignant")
@@ -39,7 +40,7 @@ def test_images_and_masks_may_each_have_any_format(tmp_path):
     write_mhd(tmp_path / "b_gt.mhd", BOTH)
     assert_truth(truth(tmp_path, TWO), BOTH, BOTH)
     listing = discover(tmp_path, InputSettings())
-    assert [item.files for item in listing.items] == [("a.mhd", "a.raw"), ("b.png",)]
+    assert [scan_files(item) for item in listing.items] == [("a.mhd", "a.raw"), ("b.png",)]
     assert listing.left_out == {"masks": 2}
 
 

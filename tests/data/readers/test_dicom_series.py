@@ -7,7 +7,7 @@ from tests.data.readers.support import CINE, IMAGE, write_enhanced, write_series
 from tests.support import frames_of, write_dicom
 from uctk import InputError
 from uctk.data.datasets.item import Item
-from uctk.data.readers.scans import group_series, is_volume, open_scan, read_volume_mask
+from uctk.data.readers.scans import group_series, is_volume, open_scan, read_volume_mask, scan_files
 
 SLICES = CINE.astype(np.uint16) * 5
 OBLIQUE = (0.8, 0.6, 0, 0, 0, -1)
@@ -50,7 +50,7 @@ def test_one_folder_may_hold_several_series_and_ultrasound(tmp_path):
     write_dicom(tmp_path / "us1", IMAGE, SeriesInstanceUID="1.2.3")
     write_dicom(tmp_path / "us2", IMAGE, SeriesInstanceUID="1.2.3")
     (tmp_path / "damaged.dcm").write_bytes(first[0].read_bytes()[:300])
-    assert [item.files for item in volumes_in(tmp_path)] == [
+    assert [scan_files(item) for item in volumes_in(tmp_path)] == [
         tuple(sorted(path.name for path in paths)) for paths in (first, second)
     ]
 
@@ -59,7 +59,7 @@ def test_one_folder_may_hold_several_series_and_ultrasound(tmp_path):
 def test_each_phase_is_a_volume(tmp_path, heights):
     paths = write_series(tmp_path, SLICES, heights)
     phases = (paths[:3], paths[3:]) if heights[1] else (paths[::2], paths[1::2])
-    assert {frozenset(item.files) for item in volumes_in(tmp_path)} == {
+    assert {frozenset(scan_files(item)) for item in volumes_in(tmp_path)} == {
         frozenset(path.name for path in phase) for phase in phases
     }
 

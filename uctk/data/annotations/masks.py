@@ -5,8 +5,8 @@ from pathlib import Path
 import msgspec
 
 from uctk.core.errors import InputError, NoMasksError, UctkError, some
-from uctk.core.files import encode_image
 from uctk.core.parallel import ordered_map
+from uctk.core.pictures import encode_png
 from uctk.core.records import IGNORE
 from uctk.core.spec import default_classes
 from uctk.data.annotations.documents import put, put_lines
@@ -18,7 +18,6 @@ from uctk.data.datasets.discover import Listing, NoInputsError, discover, only_l
 from uctk.data.datasets.item import Item
 from uctk.data.datasets.masks import GroundTruth, LabelDecoder, StoredLegend
 from uctk.data.datasets.survey import model_made, with_legends
-from uctk.data.model_masks import with_model_mark
 from uctk.data.readers.scans import open_scan, split_name
 from uctk.data.shapes import Shape, paint, shapes_of
 from uctk.settings import InputSettings
@@ -93,9 +92,8 @@ def write(labels: Labels, folder: Path) -> None:
     def save(image: Labelled) -> None:
         size = image.height, image.width
         mask = paint(image.shapes, [values[shape.name] for shape in image.shapes], size)
-        png = encode_image(mask, ".png")
         stem = split_name(image.name)[0] if are_stems_distinct else image.name
-        put(folder / "masks" / f"{stem}.png", png if image.is_label else with_model_mark(png, mask))
+        put(folder / "masks" / f"{stem}.png", encode_png(mask, by_model=not image.is_label))
 
     list(ordered_map(save, labels.images))
     put_lines(folder / CLASSES, classes)

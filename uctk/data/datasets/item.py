@@ -32,11 +32,6 @@ class Item:
     """Absolute paths of its saved probability maps, one for each pass."""
 
     @property
-    def files(self) -> tuple[str, ...]:
-        """All that its pixels are read from."""
-        return (self.name, *self.more_channels, *self.more_slices, *self.data_files)
-
-    @property
     def labelled(self) -> bool:
         return bool(self.masks or self.blank or self.shapes)
 

@@ -75,6 +75,11 @@ def data_files(root: Path, name: str) -> tuple[str, ...]:
     return ()
 
 
+def scan_files(item: Item) -> tuple[str, ...]:
+    """All that an input's pixels are read from."""
+    return (item.name, *item.more_channels, *item.more_slices, *item.data_files)
+
+
 def _may_be_slice(path: Path) -> bool:
     """Spares an archive of ultrasound the parsing of every header."""
     with suppress(OSError):

@@ -21,11 +21,12 @@ from uctk.data.preprocess import ResizeTransform
 from uctk.data.readers.scan import Geometry, Scan
 from uctk.data.readers.scans import open_scan
 from uctk.inference.prediction import Prediction
-from uctk.inference.quality import Assessor, ReviewRule
+from uctk.inference.quality import Assessor
 from uctk.inference.saved.encoding import Encoding, survey
 from uctk.inference.saved.maps import read_map
 from uctk.inference.saved.matching import files_by_stem, with_predictions
 from uctk.inference.saved.nnunet import NnUNetFolder
+from uctk.inference.status import ReviewRule
 from uctk.settings import PredictionSettings, ReviewSettings
 from uctk.settings.base import MAX_PASSES
 

@@ -121,10 +121,3 @@ def write_page(
 ) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(render(rows, run, metrics, figures))
-
-
-def write_report(
-    layout: Any, rows: Iterable[Row], run: dict[str, Any], metrics: dict[str, Any] | None
-) -> None:
-    figures = sorted(f"figures/{path.name}" for path in (layout.root / "figures").glob("*.png"))
-    write_page(layout.root / "report.html", rows, run, metrics, figures)

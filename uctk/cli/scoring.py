@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from uctk.score.run import Summary
 
 SOME_FAILED = 1
-_STAGES = ("decode", "inference", "measure", "write")
 _SCORING: dict[str, Any] = {
     "runtime": RuntimeSettings,
     "review": ReviewSettings,
@@ -34,6 +33,8 @@ _ray = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, w
 
 
 def _say_run(summary: "Summary") -> None:
+    from uctk.inference.utilisation import describe_utilisation
+
     run = summary.run
     seconds = run["seconds"]
     earlier = run["inputs"] - run["scored_now"]
@@ -43,8 +44,8 @@ def _say_run(summary: "Summary") -> None:
     say("  " + ", ".join(f"{count} {status}" for status, count in summary.counts.items()))
     if run["left_out"]:
         say("  Left out: " + ", ".join(f"{count} {what}" for what, count in run["left_out"].items()))
-    if stages := [f"{name} {seconds[name]:.1f}" for name in _STAGES if name in seconds]:
-        say(f"  Seconds in each stage, summed over threads: {', '.join(stages)}")
+    for line in describe_utilisation(seconds):
+        say(f"  {line}")
     for name, rule in run["rules"].items():
         say(f"  {name}: {rule}")
 

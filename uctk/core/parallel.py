@@ -71,7 +71,8 @@ def live_map(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterat
 class Timer:
     """Seconds spent in each stage, summed over threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._clock = clock
         self.seconds: dict[str, float] = Counter()  # type: ignore[assignment]
         self._lock = threading.Lock()
 
@@ -80,9 +81,10 @@ class Timer:
             self.seconds[stage] += seconds
 
     @contextmanager
-    def __call__(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
+    def __call__(self, stage: str, clock: Callable[[], float] | None = None) -> Iterator[None]:
+        clock = clock or self._clock
+        start = clock()
         try:
             yield
         finally:
-            self.add(stage, time.perf_counter() - start)
+            self.add(stage, clock() - start)

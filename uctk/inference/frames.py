@@ -1,6 +1,7 @@
 """Runs a model over inputs. Frames, not files, are the unit of work, so one long clip uses all cores."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
@@ -90,5 +91,9 @@ def run_frames(
         except InputError as error:
             yield partial(Step, item, scan, None, error)
 
+    def run(task: Callable[[], Step[T]]) -> Step[T]:
+        with predictor.expecting() if isinstance(predictor, Model) else nullcontext():
+            return task()
+
     tasks = (task for item in items for task in tasks_of(item))
-    return ordered_map(lambda task: task(), tasks, predictor.workers)
+    return ordered_map(run, tasks, predictor.workers)

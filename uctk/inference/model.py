@@ -71,7 +71,6 @@ class Batcher:
         self._change = threading.Condition()
         self._busy_since = 0.0
         self.usage = Usage()
-        self.timer = Timer()
 
     @contextlib.contextmanager
     def expecting(self) -> Iterator[None]:
@@ -116,8 +115,7 @@ class Batcher:
 
     def _run(self, stage: int, stream: int, requests: list[_Request]) -> None:
         try:
-            with self.timer("inference"):
-                results = self._stages[stage].streams[stream](np.stack([image for image, _ in requests]))
+            results = self._stages[stage].streams[stream](np.stack([image for image, _ in requests]))
             for index, (_, future) in enumerate(requests):
                 future.set_result(ModelOutputs(**{name: values[index] for name, values in results.items()}))
         except BaseException as error:

@@ -174,7 +174,7 @@ def run_job(
         if output.journal.count("no image") == len(items):
             raise UctkError(f"{items[0].root} holds no images, only DICOM objects without one.")
         output.files.clear_scratch()
-        with stats.timer("summarise"):
+        with stats.timer("summarise", time.perf_counter):
             groups = _groups(items, patients, signatures) if job.labelled else {}
             summary = _sum_up(job, predictor, listing, groups, output, stats)
         seconds = {"wall": time.perf_counter() - started, **stats.timer.seconds}

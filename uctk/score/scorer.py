@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -23,6 +25,7 @@ from uctk.data.readers.scan import Scan
 from uctk.inference.frames import PredictedFrame, Predictor, Step, run_frames
 from uctk.inference.model import Model
 from uctk.inference.quality import Assessor
+from uctk.inference.utilisation import measure_utilisation
 from uctk.score.job import Job
 from uctk.score.journal import Result, hashed
 from uctk.score.layout import stem
@@ -37,7 +40,7 @@ class RunStats:
     """What did the work and how long it took."""
 
     runtimes: list[dict[str, str]] = field(default_factory=list)
-    timer: Timer = field(default_factory=Timer)
+    timer: Timer = field(default_factory=lambda: Timer(time.thread_time))
 
     def add_runtime(self, runtime: dict[str, str]) -> None:
         if runtime not in self.runtimes:
@@ -194,8 +197,8 @@ def _start(predictor: Predictor, timer: Timer) -> dict[str, str]:
     """Gives what will do the work."""
     if not isinstance(predictor, Model):
         return {"backend": "numpy", "device": "cpu", "version": np.__version__}
-    with timer("compile"):
-        predictor.start().timer = timer
+    with timer("compile", time.perf_counter):
+        predictor.start()
     runtime = predictor.runtime
     return {"backend": runtime.backend, "device": runtime.device, "version": runtime.version}
 
@@ -207,11 +210,13 @@ def score_items(
     stats.add_runtime(_start(predictor, stats.timer))
     score_frame = partial(_score_frame, job, stats.timer)
     steps = run_frames(predictor, items, job.inputs.stride, label_decoder(job), score_frame, stats.timer)
-    for item, steps_of_item in itertools.groupby(steps, lambda step: step.item):
-        results = _results_of(job, predictor, steps_of_item, stats.timer)
-        last = next(results)
-        for result in results:
+    with measure_utilisation(predictor, stats.timer) if isinstance(predictor, Model) else nullcontext():
+        for item, steps_of_item in itertools.groupby(steps, lambda step: step.item):
+            results = _results_of(job, predictor, steps_of_item, stats.timer)
+            last = next(results)
+            for result in results:
+                yield last
+                last = result
+            with stats.timer("open"):
+                last.fingerprint = hashed(item)
             yield last
-            last = result
-        last.fingerprint = hashed(item)
-        yield last

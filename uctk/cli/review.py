@@ -47,7 +47,7 @@ def review(out: Path, settings: ServeSettings) -> None:
 def _say_audit(summary: "AuditSummary", out: Path, has_table: bool) -> None:
     certificate = summary.certificate
     if has_table:
-        say(f"Took in {summary.intake.taken} new decision(s), and left out {len(summary.intake.left_out)}.")
+        say(f"Took in {len(summary.intake.taken)} new decision(s), and left out {len(summary.intake.left_out)}.")
     say(certificate["statement"])
     if certificate["empty"]:
         say(certificate["empty"]["statement"])

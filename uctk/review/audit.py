@@ -161,11 +161,21 @@ class Audit:
     def _rank_again(self, rows: Rows) -> None:
         """With what the survey has shown."""
         score, masks = _ranked(self.population.masks, rows, self._store.decisions())
-        drawn = [self.keys[position] for position in self.draws.drawn]
+        earlier = self.keys
         self.population = msgspec.structs.replace(self.population, score=score, masks=masks)
         del self.keys, self._positions
         self._lapsed = None
-        self.draws.drawn = [self._positions[key] for key in drawn]
+        moved = {position: self._positions[earlier[position]] for position in self.draws.drawn}
+        self.draws.drawn = list(moved.values())
+        self.draws.passed_over = {moved[position] for position in self.draws.passed_over}
+        self.draws.given_up = {moved[position] for position in self.draws.given_up}
+
+    def after_table(self, keys: Sequence[str]) -> None:
+        """Notes which draws a table skipped. `keys` are those that it decided anew."""
+        answered = {self._positions.get(key, -1) for key in keys}.intersection(self.draws.drawn)
+        if answered or not keys:
+            self.draws.pass_over(self.verdicts(), answered)
+            self._save()
 
     def draw(self, rows: Rows, count: int | None = None) -> list[Row]:
         """The rows to judge next: at least `count` if the audit needs so many, or else a table's worth."""
@@ -176,12 +186,10 @@ class Audit:
         verdicts = self.verdicts()
         while True:
             waiting = self.draws.draw(verdicts, count or self.draws.batch_size(verdicts))
-            lapsed = [position for position in waiting if self.keys[position] not in rows]
+            lapsed = {position for position in waiting if self.keys[position] not in rows}
             if not lapsed:
                 break
-            # Nobody can judge these any more, so they count as bad, and the others must not look skipped.
-            verdicts[lapsed] = BAD
-            self.draws.put_first(lapsed, among=waiting)
+            self.draws.given_up |= lapsed
         if msgspec.json.encode(self.draws) != before:
             self._save(with_population=was_surveying and self.draws.first_cut is not None)
         return [rows[self.keys[position]] for position in waiting]

@@ -92,10 +92,12 @@ class Certificate:
             "misses_at_most": most,
         }
 
+    def _skipped(self) -> list[int]:
+        return [position for position in self.audit.draws.skipped(self.verdicts) if not self.lapsed[position]]
+
     def progress(self, is_over: bool) -> dict[str, Any]:
         draws = self.audit.draws
         spent = draws.spent(self.verdicts)
-        skipped = [position for position in draws.skipped(self.verdicts) if not self.lapsed[position]]
         return {
             "statement": self.statement,
             "confidence": CONFIDENCE,
@@ -104,7 +106,7 @@ class Certificate:
             "certified": len(self.covered),
             "audited_masks": draws.masks,
             "decisions": spent,
-            "skipped": len(skipped),
+            "skipped": len(self._skipped()),
             "budget": draws.budget,
             "finished": is_over,
             "empty": self._empty_rows(),
@@ -138,6 +140,7 @@ class Certificate:
             "reviewers": sorted({decision.reviewer for decision in drawn if decision and decision.verdict}),
             "time": now(),
             "masks_outside_the_audit": len(masks_now.difference(audit.keys)),
+            "skipped_rows": [_named(audit.keys[position]) for position in self._skipped()],
             "lapsed": [_named(audit.keys[rank]) for rank in np.flatnonzero(self.lapsed[:proved])],
             "masks": [_named(key) | {"mark": mark} for key, mark in zip(self.keys, marks, strict=True)],
         }

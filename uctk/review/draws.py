@@ -41,6 +41,10 @@ class Draws(msgspec.Struct, forbid_unknown_fields=True):
     """It never shrinks, so that a lower budget takes no proof away."""
     first_cut: int | None = None
     drawn: list[int] = []
+    passed_over: set[int] = set()
+    """Draws that a table left out. They are asked for once more."""
+    given_up: set[int] = set()
+    """Draws that were left out twice, or that nobody can judge any more."""
 
     @staticmethod
     def plan(masks: int, empties: int, risk: float, budget: int, seed: int, survey: int = 0) -> "Draws":
@@ -59,18 +63,28 @@ class Draws(msgspec.Struct, forbid_unknown_fields=True):
         length = self.longest_sample + more
         return _ladder(self.masks, self.first_cut, self.risk, self.horizon, self.seed, length)
 
+    def _open(self, verdicts: Array) -> list[int]:
+        return [p for p in self.drawn if verdicts[p] == UNKNOWN and p not in self.given_up]
+
     def spent(self, verdicts: Array) -> int:
-        """The draws up to the last one that has a verdict."""
-        judged = np.flatnonzero(verdicts[self.drawn] != UNKNOWN)
-        return int(judged[-1]) + 1 if len(judged) else 0
+        return len(self.drawn) - len(self._open(verdicts))
 
     def skipped(self, verdicts: Array) -> list[int]:
-        """Draws that were passed over for a later one."""
-        return [position for position in self.drawn[: self.spent(verdicts)] if verdicts[position] == UNKNOWN]
+        return sorted(p for p in self.passed_over | self.given_up if verdicts[p] == UNKNOWN)
 
-    def _with_skipped_as_bad(self, verdicts: Array) -> Array:
+    def pass_over(self, verdicts: Array, answered: set[int]) -> None:
+        """After a table: it passed over the draws before its last answer or, with no answer, all of them.
+
+        The draws after its last answer are only where the reviewer stopped.
+        """
+        last = max((index for index, p in enumerate(self.drawn) if p in answered), default=len(self.drawn))
+        left_out = set(self.drawn[:last]).intersection(self.waiting(verdicts))
+        self.given_up |= left_out & self.passed_over
+        self.passed_over |= left_out
+
+    def _with_given_up_as_bad(self, verdicts: Array) -> Array:
         settled = verdicts.copy()
-        settled[self.skipped(verdicts)] = BAD
+        settled[[p for p in self.given_up if verdicts[p] == UNKNOWN]] = BAD
         return settled
 
     def proved(self, verdicts: Array) -> Array:
@@ -106,8 +120,8 @@ class Draws(msgspec.Struct, forbid_unknown_fields=True):
         ladder = self._ladder()
         if ladder is None:
             return []
-        hoped = self._with_skipped_as_bad(verdicts)
-        hoped[self.drawn[self.spent(verdicts) :]] = GOOD
+        hoped = self._with_given_up_as_bad(verdicts)
+        hoped[self._open(verdicts)] = GOOD
         return ladder.climb(hoped, hoped == BAD, self.budget - len(self.drawn), count)[0][:count]
 
     def draw(self, verdicts: Array, count: int) -> list[int]:
@@ -123,12 +137,7 @@ class Draws(msgspec.Struct, forbid_unknown_fields=True):
         return self.waiting(verdicts)
 
     def waiting(self, verdicts: Array) -> list[int]:
-        return self.drawn[self.spent(verdicts) : self.budget]
-
-    def put_first(self, positions: list[int], among: list[int]) -> None:
-        """Reorders draws that wait."""
-        start = self.drawn.index(among[0])
-        self.drawn[start : start + len(among)] = sorted(among, key=lambda position: position not in positions)
+        return self._open(verdicts)[: max(0, self.budget - self.spent(verdicts))]
 
     def batch_size(self, verdicts: Array) -> int:
         """For a reviewer who answers in tables. Near the end, a long one would waste decisions."""
@@ -139,7 +148,7 @@ class Draws(msgspec.Struct, forbid_unknown_fields=True):
         ladder = self._ladder(more)
         if ladder is None:
             return None
-        settled = self._with_skipped_as_bad(verdicts)[: self.masks]
+        settled = self._with_given_up_as_bad(verdicts)[: self.masks]
         curve = self._curve(verdicts)
         random = np.random.default_rng(0)
         more -= sum(position >= self.masks for position in self.waiting(verdicts))  # Empty rows come first.

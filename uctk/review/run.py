@@ -17,6 +17,7 @@ from uctk.settings import AuditSettings
 log = logging.getLogger(__name__)
 
 _MOST_NAMED = 50
+_LAST_TABLE = "last table"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,14 @@ class AuditSummary:
     intake: Intake
     counts: dict[str, int]
     """Rows of each status."""
+
+
+def _is_an_answer(table: Path, intake: Intake, store: Store) -> bool:
+    """A table that is given again, or that could not be read, skips nothing."""
+    saved_at = str(table.stat().st_mtime_ns)
+    is_new = store.note(_LAST_TABLE) != saved_at
+    store.set_note(_LAST_TABLE, saved_at)
+    return bool(intake.taken) or (is_new and not intake.left_out)
 
 
 def _save_threshold(certificate: dict[str, Any], model: PathLike | None, output: Path) -> None:
@@ -59,7 +68,9 @@ def audit_results(
             log.warning("%d more lines were left out.", len(intake.left_out) - _MOST_NAMED)
         rows = unchanged_rows(results)
         with store.transaction():
-            Audit.open(store, rows, settings)
+            audit = Audit.open(store, rows, settings)
+            if decisions is not None and _is_an_answer(Path(decisions), intake, store):
+                audit.after_table(intake.taken)
         certificate = publish(results, store, rows, in_tables=True)
     assert certificate
     if save_model is not None:

@@ -228,9 +228,9 @@ class RunSession(Session):
             taken = {key for key, until in self._shown.values() if time.monotonic() < until}
             waiting = [row.key for row in audit.draw(rows, 1 + _DRAWN_AHEAD + len(taken))]
             certificate = Certificate.of(audit, rows)
-            # What was passed over comes first, since it counts as bad until somebody judges it.
+            # What a table skipped comes first, since it counts as bad until somebody judges it.
             skipped = [audit.keys[position] for position in audit.draws.skipped(certificate.verdicts)]
-            to_judge = [key for key in (*skipped, *waiting) if key in rows]
+            to_judge = [key for key in dict.fromkeys(skipped + waiting) if key in rows]
             free = [key for key in to_judge if key not in taken] or to_judge
             if free:
                 self._shown[tab] = free[0], time.monotonic() + _KEPT_FOR_A_TAB_SECONDS

@@ -51,8 +51,8 @@ class Line(NamedTuple):
 
 @dataclass
 class Intake:
-    taken: int = 0
-    """Decisions that are new, or differ from the stored ones."""
+    taken: list[str] = field(default_factory=list)
+    """The keys of the decisions that are new, or differ from the stored ones."""
     left_out: list[str] = field(default_factory=list)
     """Each names its line and says why."""
 
@@ -155,6 +155,6 @@ def take_in(table: Path, results: Results, store: Store, reviewer: str) -> Intak
                 problems |= dict.fromkeys(lines, changes.get(key, "another line decides it otherwise"))
             elif _is_news(stored.get(key, Decision()), verdict, time):
                 store.add(key, Decision(verdict).signed(lines[-1].reviewer or reviewer, time))
-                intake.taken += 1
+                intake.taken.append(key)
     intake.left_out = [f"{line}: {problems[line]}" for line in sorted(problems)]
     return intake

@@ -63,7 +63,7 @@ const store = {
     const parameters = { saved: Math.floor(file.lastModified / 1000), reviewer: reviewerName() };
     const intake = await askJson("table", parameters, file);
     await this.sync();
-    return intake;
+    return { ...intake, taken: intake.taken.length };
   },
 
   markSaved() {},

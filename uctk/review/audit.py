@@ -41,29 +41,32 @@ class Population(Record, frozen=True):
     empty_rows: int
 
 
-def _best_score(masks: Sequence[Row], decisions: Mapping[str, Decision]) -> str:
+def _confidence(row: Row | None, score: str) -> float:
+    """A mask that has no score, or that has changed, ranks last."""
+    return -np.inf if row is None or getattr(row, score) is None else confidence_of(row, score)
+
+
+def _best_score(masks: Rows, decisions: Mapping[str, Decision]) -> str:
     """Predicted Dice, or else segment entropy, unless enough decisions show that another ranks better."""
-    at_hand = [name for name in DIRECTIONS if all(getattr(row, name) is not None for row in masks)]
-    default = "predicted_dice" if "predicted_dice" in at_hand else "segment_entropy"
-    verdicts = {key: decision.verdict for key, decision in decisions.items() if decision.verdict}
-    judged = [row for row in masks if row.key in verdicts] if len(verdicts) >= _FEWEST_TO_LEARN else []
-    is_good = np.array([verdicts[row.key] == "accept" for row in judged], bool)
+    at_hand = [name for name in DIRECTIONS if any(getattr(row, name) is not None for row in masks.values())]
+    has_predicted_dice = all(row.predicted_dice is not None for row in masks.values())
+    default = "predicted_dice" if has_predicted_dice else "segment_entropy"
+    judged = [key for key, decision in decisions.items() if decision.verdict and key in masks]
+    is_good = np.array([decisions[key].verdict == "accept" for key in judged], bool)
     if len(judged) < _FEWEST_TO_LEARN or min(is_good.sum(), (~is_good).sum()) < _FEWEST_OF_A_KIND:
         return default
 
     def merit(name: str) -> float:
-        area = auroc(np.array([confidence_of(row, name) for row in judged]), is_good) or 0
+        area = auroc(np.array([_confidence(masks[key], name) for key in judged]), is_good) or 0
         return area + (_CLEARLY_BETTER if name == default else 0)
 
-    return max(at_hand, key=merit)
+    return max(at_hand, key=merit, default=default)
 
 
 def _ranked(keys: Sequence[str], rows: Rows, decisions: Mapping[str, Decision]) -> tuple[str, list[str]]:
-    """The score, and the keys by it. Those of masks that have changed come last."""
-    score = _best_score([rows[key] for key in keys if key in rows], decisions)
-    return score, sorted(
-        keys, key=lambda key: (-confidence_of(rows[key], score) if key in rows else np.inf, key)
-    )
+    """The score, and the keys by it."""
+    score = _best_score({key: rows[key] for key in keys if key in rows}, decisions)
+    return score, sorted(keys, key=lambda key: (-_confidence(rows.get(key), score), key))
 
 
 class Audit:
@@ -113,8 +116,8 @@ class Audit:
     @staticmethod
     def _begin(store: Store, rows: Rows, settings: AuditSettings) -> "Audit":
         assert settings.risk and settings.budget
-        masks = [key for key, row in rows.items() if row.segment_entropy is not None]
-        empties = sorted(key for key, row in rows.items() if row.mask and row.segment_entropy is None)
+        masks = [key for key, row in rows.items() if row.area_px]
+        empties = sorted(key for key, row in rows.items() if not row.area_px)
         if not masks and not empties:
             raise UctkError("There is nothing to audit: every row is an error, or has changed since scoring.")
         if settings.learn and not _FEWEST_TO_LEARN <= settings.learn <= settings.budget / 2:

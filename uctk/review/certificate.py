@@ -75,7 +75,7 @@ class Certificate:
         """The score of the worst-ranked mask that is covered."""
         if not len(self.covered):
             return None
-        return float(getattr(rows[self.audit.keys[self.covered[-1]]], self.audit.population.score))
+        return getattr(rows[self.audit.keys[self.covered[-1]]], self.audit.population.score)
 
     def _empty_rows(self) -> dict[str, Any] | None:
         total = self.audit.population.empty_rows
@@ -127,7 +127,7 @@ class Certificate:
         drawn = (decisions.get(audit.keys[position]) for position in audit.draws.drawn)
         marks = np.where(self.verdicts[self.covered] == GOOD, "accepted", "certified").tolist()
         proved = audit.draws.proved(self.verdicts).max(initial=0)
-        masks_now = {key for key, row in rows.items() if row.segment_entropy is not None}
+        masks_now = {key for key, row in rows.items() if row.area_px}
         return {
             "format_version": FORMAT_VERSION,
             **self.progress(is_over),

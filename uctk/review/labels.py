@@ -3,7 +3,7 @@
 import itertools
 import logging
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -157,9 +157,6 @@ def reviewed_labels(out: Path, take: Take = "accepted") -> Labels:
         exporter = _Exporter(results, store, settled, stills)
         of_inputs = ordered_map(lambda path: exporter.images(path, chosen[path]), chosen)
         images = list(itertools.chain.from_iterable(of_inputs))
-    marks = Counter(image.mark for image in images)
-    if take == "accepted":
-        log.info("Taking %s.", ", ".join(f"{count} {mark}" for mark, count in sorted(marks.items())))
     files = {image.name: stills.folder / image.name for image in images}
     return Labels(list(results.classes), images, files, temporary=[folder])
 

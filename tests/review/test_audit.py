@@ -92,8 +92,7 @@ def test_a_reviewer_may_stop_and_come_back(out):
 def test_skipped_rows_count_as_bad(out):
     audit_results(out, settings=AuditSettings(seed=1))
     skipped = set()
-    for _ in range(40):
-        paths = queue(out)
+    while paths := queue(out):
         skipped |= {path for path in paths if int(path[1:4]) % 3 == 0}
         answer(out, [path for path in paths if path not in skipped], lambda _: True)
     record = certificate(out)

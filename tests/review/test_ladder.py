@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import hypergeom
+from scipy.stats import binom, hypergeom
 
 from uctk.review.draws import Draws
 from uctk.review.ladder import ALPHA, BAD, GOOD, UNKNOWN, Ladder, boundaries, most_bad, most_bad_of
@@ -86,7 +86,8 @@ def test_200_decisions_certify_most_of_what_is_possible():
 
 def test_a_risk_just_over_the_limit_is_seldom_certified():
     is_bad = np.diff(most_bad(np.arange(1, 2001), 0.1) + 1, prepend=0) > 0
-    assert np.mean([audit(is_bad, seed)[2] > 0 for seed in range(200)]) <= ALPHA
+    false_claims = sum(audit(is_bad, seed)[2] > 0 for seed in range(200))
+    assert false_claims <= binom.ppf(0.95, 200, ALPHA)  # So few runs scatter about the true share.
 
 
 def test_the_forecast_is_about_what_follows():

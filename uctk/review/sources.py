@@ -68,7 +68,10 @@ class ScoredRun:
             return self._volume(row.mask) if row.slices else self.results.mask(row)
 
     def _check_mask(self, row: Row, labels: UInt8Array) -> None:
-        if mask_hash(labels == self.classes.index(row.class_name) + 1) != row.mask_hash:
+        mask = labels == self.classes.index(row.class_name) + 1
+        if row.slices and (grid := open_scan(self.results.item(row.path)).grid):
+            mask = grid.as_stored(mask)
+        if mask_hash(mask) != row.mask_hash:
             raise InputError(
                 "its mask was edited or scored again. Run `uctk score` again, and reload this page"
             )

@@ -46,7 +46,9 @@ def playwright():
 
 @pytest.fixture(scope="module")
 def chromium(playwright):
-    return playwright.chromium.launch(executable_path=installed("chromium", "chromium-browser", "google-chrome"))
+    return playwright.chromium.launch(
+        executable_path=installed("chromium", "chromium-browser", "google-chrome")
+    )
 
 
 @pytest.fixture
@@ -64,7 +66,9 @@ def firefox(playwright):
 @contextmanager
 def tabs(browser, **options):
     """Yields a function that opens a tab. No script may fail, and nothing may be asked of another host."""
-    context = browser.new_context(**{"viewport": {"width": 1280, "height": 600}} | options)
+    # Firefox lacks the command by which Playwright emulates these.
+    as_it_is = dict.fromkeys(("color_scheme", "contrast", "forced_colors", "reduced_motion"), "null")
+    context = browser.new_context(**{"viewport": {"width": 1280, "height": 600}} | as_it_is | options)
     problems = []
     own = ("file:", "data:", "blob:", "http://127.0.0.1:")
 
@@ -99,6 +103,7 @@ def serving(folder):
             yield server, server.stdout.readline().split()[1]
         finally:
             server.terminate()
+            server.communicate()
 
 
 def look(page):
@@ -135,6 +140,10 @@ def overlays(page):
     look(page)
     shot = Image.open(io.BytesIO(page.locator("#stage").screenshot())).convert("RGB")
     red, green, blue = np.asarray(shot, int).transpose(2, 0, 1)
-    tints = {"outline": blue - red > 150, "doubt": red - blue > 40, "truth": (red - green > 100) & (blue > 150)}
+    tints = {
+        "outline": blue - red > 150,
+        "doubt": red - blue > 40,
+        "truth": (red - green > 100) & (blue > 150),
+    }
     assert tints["outline"].mean() < 0.03
     return {name for name, tint in tints.items() if tint.sum() > 200}, tints["outline"]

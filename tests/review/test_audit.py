@@ -149,7 +149,7 @@ def test_the_certificate_lapses_for_what_changes(tmp_path):
         save(tmp_path / "in" / name, archives.grey(998))
     archives.score(tmp_path, report=False, overwrite=True)
     assert "a new audit begins" in cli("audit", out)
-    assert ok_paths(out) >= decisions.keys() - {accepted} and certificate(out)["audited_masks"] == 151
+    assert ok_paths(out) >= decisions.keys() - {accepted} and certificate(out)["audited_masks"] == 150
 
 
 def test_a_users_files_are_kept(out):

@@ -101,7 +101,13 @@ def test_it_needs_the_token_its_own_host_and_its_own_origin(page, out):
 
 def test_it_serves_no_file_by_name_and_explains_bad_requests(page, out):
     save(out / "figures/mine.png", archives.grey(0))
-    for name in ("run.json", "decisions.sqlite", "masks/m000.png.png", "figures/mine.png", "figures/../run.json"):
+    for name in (
+        "run.json",
+        "decisions.sqlite",
+        "masks/m000.png.png",
+        "figures/mine.png",
+        "figures/../run.json",
+    ):
         assert page.client.get(f"/token/{name}").status_code == 404
     for row in ('["../in/m000.png"]', "[[", "../run.json"):
         assert page.client.get("/token/scan", query_string={"row": row}).status_code == 409
@@ -117,7 +123,11 @@ def test_pictures_come_from_the_archive_at_their_true_pixels(page, tmp_path):
     assert (page.pixels("scan", "m001.png") == archives.grey(1)).all()
     assert (page.pixels("mask", "m001.png") == (archives.probabilities(1) * 255)).all()
     assert (page.pixels("scan", "clip.avi", 2) == frames_of(tmp_path / "in/clip.avi")[1][2]).all()
-    assert [page.pixels("mask", "volume.nii.gz", slice=index).any() for index in range(3)] == [False, True, True]
+    assert [page.pixels("mask", "volume.nii.gz", slice=index).any() for index in range(3)] == [
+        False,
+        True,
+        True,
+    ]
     nothing, sure, unsure = page.get("entropy-by-slice", "volume.nii.gz").json
     assert nothing is None and (sure, unsure) == pytest.approx((0.325, 0.611), abs=0.005)
 
@@ -177,7 +187,11 @@ def test_a_volume_is_accepted_with_all_its_slices_and_rejected_with_any(page, ou
     page.correct("volume.nii.gz", lesion_only(), index=1)
     slices = exported(out)
     assert [mark for mark, _ in slices.values()] == ["corrected"] * 3
-    assert [bool(slices["volume.nii.gz", index][1][SPECK].any()) for index in range(3)] == [False, False, True]
+    assert [bool(slices["volume.nii.gz", index][1][SPECK].any()) for index in range(3)] == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_a_picture_of_two_classes_needs_each_of_its_masks_accepted(tmp_path):

@@ -84,14 +84,18 @@ def test_a_table_saved_again_does_not_pass_old_decisions_to_new_masks(out, tmp_p
 
 def test_an_older_table_does_not_undo_a_newer_decision(out, tmp_path):
     for decision, time in (("reject", "2027-01-02T10:00:00.000Z"), ("accept", "2027-01-01T10:00:00.000Z")):
-        (tmp_path / "d.csv").write_text(f"path,decision,reviewer,time\nm000.png,{decision},second shift,{time}\n")
+        (tmp_path / "d.csv").write_text(
+            f"path,decision,reviewer,time\nm000.png,{decision},second shift,{time}\n"
+        )
         audit_results(out, tmp_path / "d.csv")
     (row,) = (row for row in table(out / "scores.csv") if row["path"] == "m000.png")
     assert (row["status"], row["reason"]) == ("review", "rejected by second shift")
 
 
 def test_the_released_pages_table_is_read(version_1):  # noqa: F811
-    assert "Took in 8 new decision(s), and left out 0" in cli("audit", "finished", "--decisions", "decisions.csv")
+    assert "Took in 8 new decision(s), and left out 0" in cli(
+        "audit", "finished", "--decisions", "decisions.csv"
+    )
     expected = {
         (row["path"], int(row["frame"])) if row["frame"] else row["path"]: row["decision"]
         for row in table(version_1 / "decisions.csv")

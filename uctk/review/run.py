@@ -41,7 +41,9 @@ def _save_threshold(certificate: dict[str, Any], model: PathLike | None, output:
     from uctk.calibrate.audit import store_audit_threshold
 
     if certificate["threshold"] is None:
-        raise UctkError(f"No masks are certified by a score so far, so there is no threshold to store in {output}.")
+        raise UctkError(
+            f"No masks are certified by a score so far, so there is no threshold to store in {output}."
+        )
     learned = (certificate[name] for name in ("model", "score", "threshold", "risk", "decisions"))
     store_audit_threshold(None if model is None else Path(model), output, *learned)
 

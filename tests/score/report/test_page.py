@@ -131,7 +131,9 @@ def test_a_clip_is_one_card_and_is_not_accepted_unseen(open_tab, results, tmp_pa
     assert [decisions["clip.avi", frame] for frame in "0123"] == ["accept", "reject", "accept", "accept"]
 
 
-def test_two_tabs_save_one_table_which_a_copy_loads_and_the_audit_takes(open_tab, chromium, results, tmp_path):
+def test_two_tabs_save_one_table_which_a_copy_loads_and_the_audit_takes(
+    open_tab, chromium, results, tmp_path
+):
     one, other = open_tab(address(results)), open_tab(address(results))
     search(one, "onerror")
     one.get_by_role("button", name="Reject").click(delay=300)
@@ -170,7 +172,9 @@ def test_decisions_that_the_first_release_left_in_the_browser_are_kept(open_tab,
     rows = {row["path"]: row for row in table(results / "scores.csv")}
     for path in ("m043.png", "e000.png"):
         key = json.dumps([path, None, rows[path]["class"], int(rows[path]["area_px"])], separators=(",", ":"))
-        page.evaluate("key => localStorage.setItem(`uctk:${location.pathname}:${facts.model}:${key}`, 'accept')", key)
+        page.evaluate(
+            "key => localStorage.setItem(`uctk:${location.pathname}:${facts.model}:${key}`, 'accept')", key
+        )
     page.reload()
     assert page.inner_text("#tally").startswith("1 of") and shown_decisions(page) == {"m043.png": "accepted"}
 

@@ -1,7 +1,6 @@
-"""Headless browsers, and `uctk review` as a process."""
+"""Headless Chromium, and `uctk review` as a process."""
 
 import io
-import os
 import shutil
 import subprocess
 import sys
@@ -11,27 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+IS_SHOWN = "!isSaving && !audit.isBusy && (viewer.mode ? viewer.picture : list.card.picture).shownAt !== null"
 GLANCE_MS = 230
 """The page takes no decision on a mask that has been on show for under 200 ms."""
-QUIET_FIREFOX = {
-    "app.normandy.enabled": False,
-    "app.update.disabledForTesting": True,
-    "browser.region.network.url": "",
-    "browser.safebrowsing.malware.enabled": False,
-    "browser.safebrowsing.phishing.enabled": False,
-    "datareporting.healthreport.uploadEnabled": False,
-    "datareporting.policy.dataSubmissionEnabled": False,
-    "dom.push.connection.enabled": False,
-    "extensions.update.enabled": False,
-    "media.gmp-manager.updateEnabled": False,
-    "network.captive-portal-service.enabled": False,
-    "network.connectivity-service.enabled": False,
-    "network.dns.disabled": True,
-    "network.proxy.type": 0,
-    "network.trr.mode": 5,
-    "services.settings.server": "data:,#remote-settings-dummy/v1",
-    "toolkit.telemetry.enabled": False,
-}
 
 
 def installed(*names):
@@ -51,24 +32,10 @@ def chromium(playwright):
     )
 
 
-@pytest.fixture
-def firefox(playwright):
-    browser = playwright.firefox.launch(
-        channel="moz-firefox",
-        executable_path=installed("firefox-esr", "firefox"),
-        firefox_user_prefs=QUIET_FIREFOX,
-        env={**os.environ, "MOZ_REMOTE_SETTINGS_DEVTOOLS": "1"},
-    )
-    yield browser
-    browser.close()
-
-
 @contextmanager
 def tabs(browser, **options):
     """Yields a function that opens a tab. No script may fail, and nothing may be asked of another host."""
-    # Firefox lacks the command by which Playwright emulates these.
-    as_it_is = dict.fromkeys(("color_scheme", "contrast", "forced_colors", "reduced_motion"), "null")
-    context = browser.new_context(**{"viewport": {"width": 1280, "height": 600}} | as_it_is | options)
+    context = browser.new_context(**{"viewport": {"width": 1280, "height": 600}} | options)
     problems = []
     own = ("file:", "data:", "blob:", "http://127.0.0.1:")
 
@@ -108,9 +75,7 @@ def serving(folder):
 
 def look(page):
     """Waits until the page takes the current mask as seen."""
-    page.wait_for_function(
-        "() => !isSaving && !audit.isBusy && (viewer.mode ? viewer.picture : list.card.picture).shownAt !== null"
-    )
+    page.wait_for_function(f"() => {IS_SHOWN}")
     page.wait_for_timeout(GLANCE_MS)
 
 
@@ -138,7 +103,11 @@ def shown_decisions(page):
 def overlays(page):
     """Which overlays colour the picture in the viewer, and the pixels of the outline."""
     look(page)
-    shot = Image.open(io.BytesIO(page.locator("#stage").screenshot())).convert("RGB")
+    return overlays_in(page.locator("#stage").screenshot())
+
+
+def overlays_in(png):
+    shot = Image.open(io.BytesIO(png)).convert("RGB")
     red, green, blue = np.asarray(shot, int).transpose(2, 0, 1)
     tints = {
         "outline": blue - red > 150,

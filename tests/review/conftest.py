@@ -1,1 +1,1 @@
-from tests.review.browsers import chromium, firefox, open_tab, playwright  # noqa: F401
+from tests.review.browsers import chromium, open_tab, playwright  # noqa: F401

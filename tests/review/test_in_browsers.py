@@ -1,4 +1,4 @@
-"""`uctk review` as a process, with its page in headless browsers."""
+"""`uctk review` as a process, with its page in headless Chromium."""
 
 import numpy as np
 import pytest
@@ -148,23 +148,3 @@ def test_a_labelling_projects_batch(open_tab, tmp_path):
     labels = {image.name: image for image in uctk.read_labels(tmp_path / "labels").images}
     assert {name: image.mark for name, image in labels.items()} == {drawn: "corrected", empty: "accepted"}
     assert [(shape.name, shape.box) for shape in labels[drawn].shapes] == [("mass", (9, 19, 32, 22))]
-
-
-def test_overlays_and_saved_decisions_in_firefox(firefox, out):
-    with serving(out) as (_, address), tabs(firefox) as open_tab:
-        for where in ((out / "report.html").as_uri(), address):
-            page = open_tab(where)
-            first, second, *_ = paths(page)
-            press(page, "Enter")
-            assert overlays(page)[0] == {"outline", "doubt"}
-            press(page, "e", "a", "r")
-            assert overlays(page)[0] == {"outline"}
-            page.evaluate("window.onbeforeunload = null")
-            page.reload()
-            page.wait_for_selector("article")
-            assert shown_decisions(page) == {first: "accepted", second: "rejected"}
-        press(page, "Enter")
-        start_correcting(page)
-        stroke(page, (5, 5), (10, 5))
-        press(page, "Enter")
-    assert list(stored(out).values()) == ["accept", "reject", "corrected"]

@@ -100,9 +100,8 @@ def time_keys(page: Page, name: str) -> None:
         page.wait_for_function("count => times.length >= count", arg=pressed, polling=200)
     times, widths = np.array(page.evaluate("times")).T
     assert (widths == SIZE[0]).all()
-    print(
-        f"{name}: median {np.median(times):.0f} ms, 95% {np.percentile(times, 95):.0f}, most {times.max():.0f}"
-    )
+    median, high = np.percentile(times, (50, 95))
+    print(f"{name}: median {median:.0f} ms, 95th percentile {high:.0f}, slowest {times.max():.0f}")
 
 
 def main() -> None:

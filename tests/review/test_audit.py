@@ -15,7 +15,7 @@ from uctk.review.audit import _best_score
 from uctk.review.run import audit_results
 from uctk.review.store import Decision
 from uctk.score.results import Results
-from uctk.settings.review import AuditSettings
+from uctk.settings import AuditSettings
 
 MASKS, EMPTIES = 300, 20
 

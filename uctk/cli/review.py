@@ -8,7 +8,7 @@ import click
 
 from uctk.cli import options
 from uctk.cli.console import say
-from uctk.settings.review import AuditSettings, ServeSettings
+from uctk.settings import AuditSettings, ServeSettings
 
 if TYPE_CHECKING:
     from uctk.review.run import AuditSummary
@@ -47,14 +47,14 @@ def review(out: Path, settings: ServeSettings) -> None:
 def _say_audit(summary: "AuditSummary", out: Path, has_table: bool) -> None:
     certificate = summary.certificate
     if has_table:
-        say(f"Took in {len(summary.intake.taken)} new decision(s), and left out {len(summary.intake.left_out)}.")
+        intake = summary.intake
+        say(f"Took in {len(intake.taken)} new decision(s), and left out {len(intake.left_out)}.")
     say(certificate["statement"])
-    if certificate["empty"]:
+    if certificate["empty"] and certificate["empty"]["judged"]:
         say(certificate["empty"]["statement"])
     say("  " + ", ".join(f"{count} {status}" for status, count in summary.counts.items()))
-    say(
-        f"  {certificate['decisions']} of {certificate['budget']} decisions; ranked by {certificate['score']}"
-    )
+    score = certificate["score"].replace("_", " ").replace("dice", "Dice")
+    say(f"  {certificate['decisions']} of {certificate['budget']} decisions, ranked by {score}")
     if certificate["skipped"]:
         say(f"  {certificate['skipped']} skipped row(s) count as rejected until they are judged.")
     if certificate["lapsed"]:

@@ -24,7 +24,7 @@ from uctk.review.sources import ALL_CLASSES, ScoredRun, Source
 from uctk.review.store import Decision, Store, Verdict
 from uctk.review.tables import Intake, take_in
 from uctk.score.results import Results
-from uctk.settings.review import AuditSettings
+from uctk.settings import AuditSettings
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +155,8 @@ class RunSession(Session):
         return None
 
     def refresh(self) -> None:
-        with self._publishing:
+        # While `score` runs, the rows stay as they were. Each is checked before it is shown.
+        with self._publishing, suppress(UctkError):
             if (stamp := self._stamp()) != self._loaded_at:
                 self._use(ScoredRun(Results(self.source.folder)))
                 self._loaded_at = stamp
@@ -188,7 +189,7 @@ class RunSession(Session):
         self._publish_or_warn()
 
     def take_in(self, table: bytes, saved_at_seconds: int, reviewer: str) -> Intake:
-        with tempfile.TemporaryDirectory() as folder:
+        with self._publishing, tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "table.csv"
             path.write_bytes(table)
             os.utime(path, (saved_at_seconds + 1,) * 2)
@@ -207,7 +208,7 @@ class RunSession(Session):
     def open_audit(self, settings: AuditSettings) -> None:
         self._unchanged = None
         rows = self._auditable()
-        with self.store.transaction():
+        with self._publishing, self.store.transaction():
             Audit.open(self.store, rows, settings)
             self.store.mark_unpublished()
         self.decided()

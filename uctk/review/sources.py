@@ -77,6 +77,8 @@ class ScoredRun:
             )
 
     def _check_files(self, row: Row) -> None:
+        if row.mask_hash is None:
+            raise InputError(f"{row.mask} was edited by hand. For the model's mask, move it and score again")
         for change in self.results.changes([row]).values():
             raise InputError(f"{change}. Run `uctk score` again, and reload this page")
 

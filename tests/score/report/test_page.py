@@ -14,7 +14,7 @@ from tests.support import save, table
 from uctk.core.records import Row
 from uctk.review.run import audit_results
 from uctk.score.report.page import write_page
-from uctk.settings.review import AuditSettings
+from uctk.settings import AuditSettings
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,8 @@
-# uctk for an NVIDIA T4. The CUDA and TensorRT libraries come as wheels; the host needs driver 580+.
+# uctk for an NVIDIA T4. CUDA 12 and TensorRT come as wheels; the host needs driver 535 or later.
 FROM python:3.12-slim
 
-# `train` adds the PyTorch baselines of `uctk bench`. For scoring alone, `tensorrt` is enough.
-ARG EXTRAS=tensorrt,gpu,train
+# `train` adds the PyTorch baselines of `uctk bench`. For CUDA 13, put tensorrt,gpu in place of cuda12.
+ARG EXTRAS=cuda12,train
 COPY pyproject.toml README.md LICENSE /src/
 COPY uctk /src/uctk
 RUN pip install --no-cache-dir "/src[${EXTRAS}]" && rm -r /src

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -21,8 +22,10 @@ log = logging.getLogger(__name__)
 CALIBRATION_FRAMES = 32
 _FEWEST_MASKS = 8
 _SURELY_ABSENT, _SURELY_PRESENT = 0.25, 0.75
-_SPREADS, _LEAST_MARGIN = 3, 0.01
-_WIDEST_BAND, _LOWEST_MASK_DICE = 1.5, 0.97
+_STANDARD_DEVIATIONS = 3
+_LEAST_MARGIN = 0.01
+_WIDEST_BAND = 1.5
+_LOWEST_MASK_DICE = 0.97
 
 
 def first_pass_entropies(probabilities: Array) -> list[float | None] | None:
@@ -54,8 +57,9 @@ def fit_early_exit(
     ratios = np.log([(full + 1e-6) / (one + 1e-6) for one, full in entropies])
     if len(ratios) < _FEWEST_MASKS:
         return None
-    centre, spread = ratios.mean(), _SPREADS * ratios.std(ddof=1)
-    low, high = np.exp([min(centre - spread, -_LEAST_MARGIN), max(centre + spread, _LEAST_MARGIN)]).tolist()
+    margin = _STANDARD_DEVIATIONS * ratios.std(ddof=1)
+    low = math.exp(min(ratios.mean() - margin, -_LEAST_MARGIN))
+    high = math.exp(max(ratios.mean() + margin, _LEAST_MARGIN))
     return EarlyExit(draws, low, high, float(np.mean(agreement)))
 
 

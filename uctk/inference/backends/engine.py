@@ -57,15 +57,12 @@ def profiles(config: SessionConfig) -> list[dict[str, tuple[int, ...]]]:
     One engine serves all the usual ways of running a model: one image or a batch, with one draw or with
     the model's own number. Each profile has fixed shapes, so no kernel is chosen for a size that never runs.
     """
-
-    def sizes(wanted: int, usual: tuple[int, int]) -> list[int]:
-        return sorted(set(usual)) if wanted in usual else [wanted]
-
-    return [
+    usual = [
         dataclasses.replace(config, batch=batch, draws=draws).shapes
-        for batch in sizes(config.batch, (1, GPU_BATCH))
-        for draws in sizes(config.draws, (1, config.model.spec.draws))
+        for batch in (1, GPU_BATCH)
+        for draws in sorted({1, config.model.spec.draws})
     ]
+    return usual if config.shapes in usual else [config.shapes]
 
 
 def _parse(trt: Any, builder: Any, model: ModelFile) -> tuple[Any, Any]:

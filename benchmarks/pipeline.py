@@ -18,9 +18,9 @@ from unittest import mock
 
 import cv2
 import numpy as np
+from PIL import Image
 
 import uctk
-from uctk.core.files import write_image
 from uctk.core.model_file import ModelFile
 from uctk.core.parallel import cores
 from uctk.core.records import Array
@@ -73,15 +73,25 @@ class StandIn:
 
 
 def write_screens(folder: Path, source: Path | None) -> list[Path]:
-    """RGB PNGs of a screen's size, from the first images in a folder or from phantoms."""
+    """RGB PNGs of a screen's size, as Pillow saves them, from a folder's images or from phantoms."""
+    folder.mkdir()
     if source:
-        paths = [path for path in sorted(source.glob("*.jpg")) if "_" not in path.stem]
-        images = [cv2.imread(str(path), cv2.IMREAD_GRAYSCALE) for path in paths[:DISTINCT_IMAGES]]
+        paths = sorted(source.glob("*.jpg"))
+        paths = paths[:: max(len(paths) // DISTINCT_IMAGES, 1)][:DISTINCT_IMAGES]
+        images = [np.asarray(Image.open(path)) for path in paths]
     else:
         images = [phantom(seed)[0] for seed in range(DISTINCT_IMAGES)]
     for index, image in enumerate(images):
-        write_image(folder / f"{index}.png", cv2.cvtColor(cv2.resize(image, SCREEN), cv2.COLOR_GRAY2RGB))
+        Image.fromarray(cv2.resize(image, SCREEN)).convert("RGB").save(folder / f"{index}.png")
     return sorted(folder.glob("*.png"))
+
+
+def pillow_seconds(screens: list[Path]) -> float:
+    """CPU time to decode one file to an array."""
+    started = time.process_time()
+    for path in screens * 4:
+        np.asarray(Image.open(path))
+    return (time.process_time() - started) / (4 * len(screens))
 
 
 def simulate(arguments: argparse.Namespace, speed: float, screens: list[Path], scratch: Path) -> None:
@@ -107,6 +117,11 @@ def simulate(arguments: argparse.Namespace, speed: float, screens: list[Path], s
         f"device {device.busy_seconds / (device.free_at - device.first_start):.1%} busy, "
         f"cores {useful:.1%} busy in {', '.join(HOST_STAGES)}"
     )
+    host = (seconds["cores_busy"] + seconds["summarise"]) / arguments.count
+    decode = pillow_seconds(screens)
+    print(
+        f"  All CPU work: {host * 1000:.1f} ms an image, {host / decode:.2f}x Pillow's {decode * 1000:.1f} ms"
+    )
     for line in describe_utilisation(seconds):
         print(f"  uctk says: {line}", flush=True)
 
@@ -114,7 +129,7 @@ def simulate(arguments: argparse.Namespace, speed: float, screens: list[Path], s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="Default: the bundled one.")
-    parser.add_argument("--images", type=Path, help="BrEaST's folder. Default: phantoms.")
+    parser.add_argument("--images", type=Path, help="A folder of JPEG scans. Default: phantoms.")
     parser.add_argument("--speeds", type=float, nargs="+", default=[40, 2000], help="Images per second.")
     parser.add_argument("--count", type=int, default=1000, help="Files in the folder.")
     parser.add_argument("--adaptive", action="store_true")

@@ -1,11 +1,11 @@
-"""Codes masks, maps and previews, and names a mask by its pixels."""
+"""Codes PNG and JPEG files quickly, and names a mask by its pixels."""
 
 import hashlib
 import struct
-import zlib
 
 import imagecodecs
 import numpy as np
+from isal import isal_zlib
 
 from uctk.core.records import Array, UInt8Array
 
@@ -14,12 +14,13 @@ HASH_LENGTH = 24
 _JPEG_QUALITY = 85
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by the number of channels
+_PNG_HEADER_END = 33
+_CHUNK_FRAME = 12  # Its length, kind and CRC.
 _UP_FILTER = 2
-_FLAT_SHARE = 0.02
 
 
 def checksum(pixels: Array) -> str:
-    return f"{zlib.crc32(np.ascontiguousarray(pixels).data):08x}"
+    return f"{isal_zlib.crc32(np.ascontiguousarray(pixels).data):08x}"
 
 
 def mask_hash(mask: Array) -> str:
@@ -27,19 +28,40 @@ def mask_hash(mask: Array) -> str:
     return hashlib.sha256(np.packbits(mask).data).hexdigest()[:HASH_LENGTH]
 
 
-def _chunk(kind: bytes, data: bytes) -> bytes:
-    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(data, zlib.crc32(kind)))
+def _chunk(kind: bytes, data: bytes) -> list[bytes]:
+    """In parts, so that its data is copied only once."""
+    crc = isal_zlib.crc32(data, isal_zlib.crc32(kind))
+    return [struct.pack(">I", len(data)), kind, data, struct.pack(">I", crc)]
 
 
-def _deflate(rows: UInt8Array) -> bytes:
-    """zlib-ng races through the long runs of a mask, and libdeflate is faster on anything else."""
-    if np.count_nonzero(rows) < _FLAT_SHARE * rows.size:
-        return bytes(imagecodecs.zlibng_encode(rows, level=2))
-    return bytes(imagecodecs.deflate_encode(rows, level=1))
+def _compressed_rows(png: bytes) -> bytes:
+    parts = []
+    position = len(_PNG_SIGNATURE)
+    while position + _CHUNK_FRAME <= len(png):
+        length, kind = struct.unpack_from(">I4s", png, position)
+        if kind == b"IDAT":
+            parts.append(png[position + 8 : position + 8 + length])
+        position += length + _CHUNK_FRAME
+    return b"".join(parts)
+
+
+def decode_png(png: bytes) -> UInt8Array | None:
+    """For 8-bit grey, RGB and RGBA. None if the compressed rows are damaged, or more than the size allows.
+
+    libpng spends half its time in zlib. So libdeflate unpacks the rows, and libpng only unfilters them.
+    """
+    width, height = struct.unpack_from(">II", png, 16)
+    most_bytes = (height + 8) * (4 * width + 2)  # An interlaced file has nearly two rows for each.
+    try:
+        rows = imagecodecs.deflate_decode(_compressed_rows(png), out=np.empty(most_bytes, np.uint8))
+    except imagecodecs.DeflateError:
+        return None
+    stored = _chunk(b"IDAT", imagecodecs.deflate_encode(rows, level=0))
+    return imagecodecs.png_decode(b"".join([png[:_PNG_HEADER_END], *stored, *_chunk(b"IEND", b"")]))
 
 
 def encode_png(pixels: UInt8Array, by_model: bool = False) -> bytes:
-    """It takes a third of libpng's time on an entropy map, for a file of the same size.
+    """With ISA-L an entropy map takes a quarter of libpng's time, for a file a tenth larger.
 
     With `by_model` a text chunk says that a model drew these very pixels.
     """
@@ -50,10 +72,12 @@ def encode_png(pixels: UInt8Array, by_model: bool = False) -> bytes:
     rows[0, 1:] = samples[0]
     np.subtract(samples[1:], samples[:-1], out=rows[1:, 1:])
     header = struct.pack(">IIBBBBB", width, height, 8, _PNG_COLOUR_TYPES[samples.shape[1] // width], 0, 0, 0)
-    chunks = [_PNG_SIGNATURE, _chunk(b"IHDR", header)]
+    chunks = [_PNG_SIGNATURE, *_chunk(b"IHDR", header)]
     if by_model:
-        chunks.append(_chunk(b"tEXt", f"{MODEL_MARK}\0{checksum(pixels)}".encode()))
-    return b"".join([*chunks, _chunk(b"IDAT", _deflate(rows)), _chunk(b"IEND", b"")])
+        chunks += _chunk(b"tEXt", f"{MODEL_MARK}\0{checksum(pixels)}".encode())
+    return b"".join(
+        [*chunks, *_chunk(b"IDAT", isal_zlib.compress(rows.data, level=1)), *_chunk(b"IEND", b"")]
+    )
 
 
 def encode_image(pixels: UInt8Array, suffix: str) -> bytes:

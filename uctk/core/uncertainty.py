@@ -85,6 +85,16 @@ def pool(passes: Sequence[Array]) -> ModelOutputs:
     return ModelOutputs(mean, total, np.asarray(information), overlap)
 
 
+def _parts(mask: Array) -> tuple[Array, Array]:
+    """The area and the mean column of each connected component."""
+    left, top, width, height = cv2.boundingRect(mask.view(np.uint8))
+    if not width:
+        return np.zeros(0), np.zeros(0)
+    inside = mask[top : top + height, left : left + width].view(np.uint8)
+    _, _, stats, centres = cv2.connectedComponentsWithStats(inside)
+    return stats[1:, cv2.CC_STAT_AREA], left + centres[1:, 0]
+
+
 @dataclass
 class UncertaintySums:
     """The sums behind the scores. Those of a volume's slices add up to the volume's."""
@@ -104,9 +114,8 @@ class UncertaintySums:
         for label, p in enumerate(outputs.probabilities[1:], start=1):
             mask = labels == label
             inside = p[mask]
-            _, _, stats, centres = cv2.connectedComponentsWithStats(mask.view(np.uint8))
-            parts = stats[1:, cv2.CC_STAT_AREA]
-            offset = (parts * ((centres[1:, 0] + 0.5) / mask.shape[1] - 0.5)).sum()
+            parts, columns = _parts(mask)
+            offset = (parts * ((columns + 0.5) / mask.shape[1] - 0.5)).sum()
             spread = binary_entropy(inside).sum()
             rows.append((inside.size, spread, inside.sum(), p.sum(), parts.max(initial=0), offset))
         return UncertaintySums(

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageMode, ImageOps
 
 from uctk.core.errors import InputError
+from uctk.core.pictures import decode_png
 from uctk.core.records import Array, UInt8Array
 from uctk.data.readers.limits import MAX_PIXELS, SMALL_PICTURE_BYTES, check_clip, check_packing, check_size
 from uctk.data.readers.pixels import Scale, drop_alpha, picture_scale, pool, spread, to_uint8
@@ -111,9 +112,8 @@ def _load_still(path: Path, unused: list[bytes], plain_format: str | None) -> UI
     # libjpeg makes up the rows that a truncated file lacks. Pillow says so.
     if plain_format == "JPEG" and data.endswith(b"\xff\xd9"):
         return imagecodecs.jpeg8_decode(data)
-    if plain_format == "PNG" and data.endswith(b"IEND\xaeB`\x82"):
-        return _opaque(imagecodecs.png_decode(data))
-    return _decode_still(data)
+    pixels = decode_png(data) if plain_format == "PNG" and data.endswith(b"IEND\xaeB`\x82") else None
+    return _decode_still(data) if pixels is None else _opaque(pixels)
 
 
 def _page(picture: Image.Image, index: int) -> Array:

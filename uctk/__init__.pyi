@@ -23,5 +23,6 @@ from .score.folders import score_folder as score_folder
 from .tools.bench.run import benchmark as benchmark
 from .train.pipeline import adapt_model as adapt_model
 from .train.pipeline import train_model as train_model
+from .train.unlabelled import adapt_without_labels as adapt_without_labels
 
 __version__: str

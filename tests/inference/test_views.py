@@ -3,11 +3,14 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+import uctk
+from tests.support import small_phantom
 from uctk.core.spec import Member, Preprocessing, Spec
 from uctk.core.uncertainty import pool
 from uctk.data.preprocess import Preprocessor
 from uctk.data.readers.scan import Geometry
 from uctk.inference.views import VIEWS, run_views, views_of
+from uctk.metrics.overlap import Confusion
 
 SPEC = Spec(
     members=(Member("unet", "resnet18", 1, 1, (0.5,), (0.2,)),),
@@ -89,3 +92,15 @@ def test_no_mirror_where_classes_may_have_sides(changes, mirrored):
     views = views_of(replace(SPEC, **changes))
     assert len(views) == len(VIEWS)
     assert any(view.across < 0 for view in views) == mirrored
+
+
+def test_views_keep_a_models_threshold_and_drop_its_guarantee(calibrated):
+    plain, viewed = (uctk.load(calibrated, views=views) for views in (False, True))
+    fit, viewed_fit = (model.calibration.quality["lesion"] for model in (plain, viewed))
+    assert (viewed_fit.threshold, viewed_fit.is_certified) == (fit.threshold, False)
+    assert fit.is_certified
+    predictions = [viewed.predict(small_phantom(seed)[0]) for seed in range(600, 612)]
+    assert {prediction.passes for prediction in predictions} == {2, 4}
+    for seed, prediction in enumerate(predictions, start=600):
+        if seed % 4:
+            assert Confusion.of(prediction.mask > 0, small_phantom(seed)[1] > 0).dice > 0.8

@@ -34,7 +34,7 @@ def dataset(*folders, settings=QUICK):
 def fit(folder, loaded, settings, progress=silent):
     """The weights of one member that is trained on all but the first four images."""
     spec = networks.describe(loaded, settings)
-    start = networks.first_start(spec, settings, loaded, 0)
+    start = networks.first_start(spec, settings, loaded)
     with OwnedFolder(folder) as owned:
         train_member(owned, 0, start, spec, loaded, np.arange(12) < 4, settings, progress)
     return read_tensors(folder / "checkpoint.safetensors")[0]
@@ -211,7 +211,7 @@ def test_rare_classes_are_drawn_more_and_empty_frames_are_kept():
 def test_a_new_network_expects_each_class_as_often_as_the_masks_show_it(phantoms, unseen):
     settings, loaded = QUICK, dataset(phantoms)
     loaded.areas = np.pad(loaded.areas, ((0, 0), (0, unseen)))
-    made, _ = networks.first_start(networks.describe(loaded, settings), settings, loaded, 0)(False)
+    made, _ = networks.first_start(networks.describe(loaded, settings), settings, loaded)(False)
     expected = probabilities(made.model.segmentation_head[0].bias[None, :, None, None]).ravel().tolist()
     assert expected[1] == pytest.approx(loaded.frames[:, -1].mean(), rel=0.01) and min(expected) > 1e-4
 
@@ -233,7 +233,7 @@ def test_only_the_gate_learns_from_images_that_show_nothing(phantoms):
     with pytest.raises(uctk.UctkError, match="some images that do not show it"):
         networks.describe(loaded, settings)
     loaded.areas[0, 1] = 0
-    made, objective = networks.first_start(networks.describe(loaded, settings), settings, loaded, 0)(False)
+    made, objective = networks.first_start(networks.describe(loaded, settings), settings, loaded)(False)
     images = torch.tensor(loaded.frames[:2, :1])
     objective(made.train(), images, torch.zeros(2, 64, 64)).backward()
     assert made.model.segmentation_head[0].weight.grad is None

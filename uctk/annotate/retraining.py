@@ -33,7 +33,17 @@ log = logging.getLogger(__name__)
 
 _SPLIT = "split.csv"
 _TRAINING_LABELS = "labels.json"
-_NETWORK = ("annotator", "yolo_scale", "arch", "encoder", "decoder_channels", "channels", "members", "gate")
+_NETWORK = (
+    "annotator",
+    "yolo_scale",
+    "arch",
+    "encoder",
+    "frozen",
+    "decoder_channels",
+    "channels",
+    "members",
+    "gate",
+)
 
 
 def _read_settings(path: Path) -> RetrainSettings:

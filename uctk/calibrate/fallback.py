@@ -24,12 +24,6 @@ def no_looser(fit: QualityFit | None, earlier: QualityFit | None) -> QualityFit 
     return replace(kept, accept_on="segment_entropy", threshold=threshold, basis="uncertified")
 
 
-def unproven(earlier: Calibration) -> Calibration:
-    """The same checks, with no guarantee."""
-    fits = {name: replace(fit, basis="uncertified") for name, fit in earlier.quality.items()}
-    return replace(earlier, quality=fits)
-
-
 def carried_over(adaptive: Calibration, full: Calibration, draws: int) -> Calibration:
     """An earlier fit for `--adaptive`, beside a new one for all passes. It was not tested on the new data."""
     fits = {}

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from uctk.calibrate import guarantee, quality
 from uctk.calibrate.cases import Case
-from uctk.calibrate.fallback import entropy_limit, no_looser, unproven
+from uctk.calibrate.fallback import entropy_limit, no_looser
 from uctk.calibrate.folds import out_of_fold
 from uctk.calibrate.temperature import fit_temperature, held_out_nll
 from uctk.core.calibration import Calibration, OodReference, QualityFit
@@ -278,7 +278,7 @@ def fit_all(
         log.warning(
             "The earlier calibration stays, for runs %s --views.", "without" if subject.views else "with"
         )
-        calibration = unproven(subject.earlier)
+        calibration = subject.earlier.unproven()
     kept_ood_share = float(flagged.mean()) if reference and reference is earlier_reference else None
     nll = held_out_nll(samples, groups)
     return CalibrationReport(calibration, len(distinct), nll, reports, patients_known, kept_ood_share)

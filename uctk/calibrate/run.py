@@ -36,10 +36,7 @@ _EARLY_EXIT_FRAMES = 128
 
 def _read_model(path: PathLike | None) -> ModelFile:
     file = ModelFile.read(path)
-    # The first bundled model holds no hashes. They lie beside it, named for its graph.
-    beside = BUNDLED.with_name(f"{file.graph_hash[:16]}.hashes")
-    if not file.spec.training_images and beside.exists():
-        file.spec = replace(file.spec, training_images=beside.read_bytes())
+    file.spec = replace(file.spec, training_images=file.training_images)
     if not file.spec.training_images or UNRECORDED in file.spec.provenance:
         log.warning(
             "Some or all of this model's training is not on record, so those images cannot be left out."

@@ -8,7 +8,7 @@ import click
 from uctk.cli import options
 from uctk.cli.console import Bar, say, say_table
 from uctk.cli.scoring import finish
-from uctk.core.errors import some
+from uctk.core.errors import UctkError, some
 from uctk.settings import AdaptSettings, GroupSettings, InputSettings, TrainSettings
 
 
@@ -48,21 +48,47 @@ def train(**arguments: Any) -> None:
     finish(summary)
 
 
-@click.command(cls=options.Grouped, first=("output", "masks", "group_pattern", "epochs", "method"))
-@click.argument("source", metavar="RUN", type=options.PATH)
+def _adapt_without_labels(masks: tuple[Path, ...], **arguments: Any) -> None:
+    from uctk.train.unlabelled import adapt_without_labels
+
+    if masks:
+        raise UctkError("Give either --masks or --no-labels.")
+    report = adapt_without_labels(**arguments, progress=Bar())
+    say(f"On {report['held_out']} held-out images:")
+    say_table(
+        ("", "with a mask", "area fraction", "segment entropy"),
+        [(side, *report[side].values()) for side in ("before", "after")],
+    )
+    if report["mask_agreement"] is not None:
+        say(f"The old and the new masks agree at a Dice of {report['mask_agreement']:.3f}.")
+    say(f"Wrote {arguments['output'] / 'model.onnx'}. Without labels, nothing here shows that it is better.")
+    say("It is not calibrated. Score with it, and then run `uctk audit`.")
+
+
+@click.command(
+    cls=options.Grouped, first=("output", "masks", "group_pattern", "epochs", "method", "no_labels")
+)
+@click.argument("source", metavar="RUN|MODEL|bundled", type=options.PATH)
 @_learning
 @options.settings(settings=AdaptSettings, inputs=InputSettings, groups=GroupSettings)
 def adapt(**arguments: Any) -> None:
-    """Teach a trained run a new organ or scanner, and measure what it forgets."""
+    """Teach a run or a model a new organ or scanner, and measure what it forgets.
+
+    With --no-labels it is fitted to images that have no masks.
+    """
+    if arguments["settings"].no_labels:
+        _adapt_without_labels(**arguments)
+        return
     from uctk.train.pipeline import adapt_model
 
     summary = adapt_model(**arguments, progress=Bar())
     metrics = summary.metrics or {}
     say_table(list(metrics["tasks"][0]), [list(row.values()) for row in metrics["tasks"]])
-    say_table(
-        ("", "backward transfer", "average Dice"),
-        [("now", metrics["backward_transfer"], metrics["average_dice"])],
-    )
+    if len(metrics["tasks"]) > 1:
+        say_table(
+            ("", "backward transfer", "average Dice"),
+            [("now", metrics["backward_transfer"], metrics["average_dice"])],
+        )
     if metrics["not_held_out"]:
         say(f"The model may have been trained on the images that measure {some(metrics['not_held_out'])}.")
     say(f"Wrote {arguments['output'] / 'model.onnx'}. Any earlier calibration does not carry over.")

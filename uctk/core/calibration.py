@@ -61,6 +61,11 @@ class Calibration(Record, frozen=True, omit_defaults=True):
     views: bool = False
     """Whether it is for runs with `--views`."""
 
+    def unproven(self) -> "Calibration":
+        """The same checks, with no guarantee."""
+        fits = {name: msgspec.structs.replace(fit, basis="uncertified") for name, fit in self.quality.items()}
+        return msgspec.structs.replace(self, quality=fits)
+
 
 class CalibrationFile(Record, frozen=True, kw_only=True):
     """A fit to saved predictions, as JSON."""

@@ -17,6 +17,7 @@ from uctk.core.split import find_split
 BUNDLED = Path(__file__).parents[1] / "models" / "breast-lesion.onnx"
 _SPEC_KEY = "uctk"
 _CHECKSUM_KEY = "uctk.sha256"
+_BATCHNORM_KEY = "uctk.batchnorm"
 
 
 def _metadata(proto: onnx.ModelProto) -> dict[str, str]:
@@ -61,7 +62,22 @@ class ModelFile:
         graph = self.proto.graph
         tensors = [(tensor.name, tensor.data_type, list(tensor.dims)) for tensor in graph.initializer]
         ends = [value.SerializeToString(deterministic=True) for value in (*graph.input, *graph.output)]
-        return hashlib.sha256(repr((self.graph_hash, spec_json, tensors, ends)).encode()).hexdigest()
+        content = repr((self.graph_hash, spec_json, tensors, ends)) + self.batchnorm
+        return hashlib.sha256(content.encode()).hexdigest()
+
+    @property
+    def batchnorm(self) -> str:
+        """The BatchNorm layers that export folded away, as `nn.unfold` needs them to train on."""
+        return _metadata(self.proto).get(_BATCHNORM_KEY, "")
+
+    def keep_batchnorm(self, record: str) -> None:
+        onnx.helper.set_model_props(self.proto, _metadata(self.proto) | {_BATCHNORM_KEY: record})
+
+    @property
+    def training_images(self) -> bytes:
+        """The first bundled model holds no hashes. They lie beside today's, named for its graph."""
+        beside = BUNDLED.with_name(f"{self.graph_hash[:16]}.hashes")
+        return self.spec.training_images or (beside.read_bytes() if beside.exists() else b"")
 
     @property
     def is_detector(self) -> bool:
@@ -94,6 +110,7 @@ class ModelFile:
 
     def write(self, path: Path) -> None:
         text = self.spec.to_json()
-        onnx.helper.set_model_props(self.proto, {_SPEC_KEY: text, _CHECKSUM_KEY: self._checksum(text)})
+        metadata = {_SPEC_KEY: text, _CHECKSUM_KEY: self._checksum(text), _BATCHNORM_KEY: self.batchnorm}
+        onnx.helper.set_model_props(self.proto, {key: value for key, value in metadata.items() if value})
         with atomic(path, durable=True) as partial:
             partial.write_bytes(self.proto.SerializeToString())

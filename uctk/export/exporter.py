@@ -23,6 +23,7 @@ from uctk.export.trace import trace
 from uctk.inference.early_exit import measure_early_exit
 from uctk.nn import checkpoint
 from uctk.nn.graph import PooledGraph, rewritten
+from uctk.nn.unfold import batchnorm_record
 from uctk.settings import ExportSettings
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ def build_model(paths: Sequence[Path], settings: ExportSettings = ExportSettings
         measure_early_exit(model, spec.passes, images) if settings.images and spec.passes > 1 else None
     )
     model.spec = replace(model.spec, early_exit=early_exit, provenance=spec.provenance | checks)
+    model.keep_batchnorm(batchnorm_record(networks))
     return model
 
 

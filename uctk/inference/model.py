@@ -159,8 +159,11 @@ def _valid_calibration(
     if fit and fit.graph_hash != file.graph_hash:
         log.warning("The calibration is dropped: it was made for other weights or another precision.")
         return None
-    if fit and fit.views != views:
-        log.warning("The calibration is dropped: it was made %s --views.", "without" if views else "with")
+    if fit and views and not fit.views:
+        log.warning("The calibration was made without --views. Its checks apply, but nothing is certified.")
+        return fit.unproven()
+    if fit and fit.views and not views:
+        log.warning("The calibration is dropped: it was made with --views.")
         return None
     if fit and fit.passes != draws:
         message = "The calibration is dropped: it was made for %d passes, not %d."

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ import torch
 from torch import Tensor
 
 from uctk.core.errors import UctkError, first_line
-from uctk.core.files import atomic
+from uctk.core.files import atomic, sha256
+from uctk.core.model_file import BUNDLED, ModelFile
 from uctk.core.spec import Spec
 from uctk.nn.network import Network, build_smp
+from uctk.nn.unfold import restore_members
 
 Weights = dict[str, Tensor]
 _SPEC_KEY = "uctk"
@@ -106,8 +109,26 @@ def _read_file(path: Path) -> Checkpoint:
     return Checkpoint(path, weights, spec, statistics=statistics)
 
 
+def _named(path: Path) -> Path:
+    return (
+        BUNDLED
+        if str(path) == "bundled" and not path.is_file() and not member_path(path, 0).exists()
+        else path
+    )
+
+
+def source_hash(path: Path) -> str:
+    """Of the file that holds the weights, or of a run's first."""
+    path = _named(path)
+    return sha256(member_path(path, 0) if path.is_dir() else path)
+
+
 def read(path: Path) -> list[Checkpoint]:
-    """A file, a folder from smp's save_pretrained, or a training run with all its members."""
+    """A file, a folder from smp's save_pretrained, or all members of a run, a uctk model or `bundled`."""
+    path = _named(path)
+    if path.suffix.lower() == ".onnx":
+        restored = restore_members(ModelFile.read(path), path)
+        return [Checkpoint(path, network.model.state_dict(), spec) for spec, network in restored]
     if not path.exists():
         raise UctkError(f"The checkpoint {path} does not exist.")
     if path.is_file():
@@ -128,15 +149,28 @@ def read(path: Path) -> list[Checkpoint]:
     return [checkpoint]
 
 
+def shared_spec(checkpoints: Sequence[Checkpoint]) -> Spec:
+    """That of the first. Members are trained side by side only if all are given the same image."""
+    specs = [checkpoint.spec for checkpoint in checkpoints if checkpoint.spec]
+    path = checkpoints[0].path
+    if len(specs) < len(checkpoints):
+        raise UctkError(f"{path} does not say what network it is. Make a model of it with `uctk export`.")
+    if len({spec.inputs[0] for spec in specs}) > 1:
+        raise UctkError(
+            f"The members of {path} differ in size or preprocessing. Train on from each member's own run "
+            "or model, and join the results with `uctk export`."
+        )
+    return specs[0]
+
+
 def load_trained(path: Path) -> tuple[Spec, list[Network]]:
-    """The networks of a uctk run or checkpoint."""
+    """The networks of a uctk run, checkpoint or model."""
     checkpoints = read(path)
+    spec = shared_spec(checkpoints)
     networks = []
     for checkpoint in checkpoints:
-        if (spec := checkpoint.spec) is None:
-            raise UctkError(f"{path} was not made by `uctk train`.")
-        model = build_smp(spec.members[0])
+        member = (checkpoint.spec or spec).members[0]
+        model = build_smp(member)
         model.load_state_dict(checkpoint.weights)
-        networks.append(Network(spec, spec.members[0], model).eval())
-    assert spec is not None
+        networks.append(Network(spec, member, model).eval())
     return spec, networks

@@ -4,16 +4,20 @@ import base64
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from msgspec.structs import replace
 from onnx import numpy_helper
 from torch import Tensor, nn
 
-from uctk.core.errors import UctkError
+from uctk.core.errors import UctkError, first_line
 from uctk.core.model_file import ModelFile
-from uctk.nn.network import Network
+from uctk.core.spec import NetworkInput, Spec
+from uctk.nn import vit_head
+from uctk.nn.network import ARCHITECTURES, Network
 from uctk.nn.unet import upsampled_kernel
 
 Weights = dict[str, Tensor]
@@ -110,7 +114,9 @@ def _convs_before_batchnorm(network: Network) -> dict[str, str]:
     convs: dict[str, str] = {}
 
     def note_source(name: str, x: Tensor) -> None:
-        convs.update({name: conv for output, conv in outputs if output is x})
+        for output, conv in outputs:
+            if output is x:
+                convs[name] = conv
 
     with ExitStack() as hooks:
         for name, module in network.model.named_modules():
@@ -138,14 +144,14 @@ def _unfold(conv: Any, norm: Any, bias: Tensor, has_statistics: bool) -> None:
 
 
 @torch.no_grad()
-def load_member(network: Network, file: ModelFile, index: int) -> None:
+def _load_member(network: Network, file: ModelFile, index: int) -> None:
     """Give a plain network the weights of a member of the file."""
     model = network.model
     has_statistics = _restore_batchnorm(model, file.batchnorm, index)
     stored = _stored_weights(file, index)
-    if not stored:
-        raise UctkError("its weights do not have the names that uctk gives them")
     state = model.state_dict()
+    if missing := [key for key in state if key.startswith("segmentation_head.") and key not in stored]:
+        raise KeyError(missing[0])
     for key in stored.keys() & state.keys():
         weight = _joined(stored[key], state[key].shape)
         # A rewrite that spreads a convolution over more outputs repeats its bias.
@@ -159,9 +165,54 @@ def load_member(network: Network, file: ModelFile, index: int) -> None:
             _unfold(model.get_submodule(conv_name), norm, bias, has_statistics)
 
 
-def unmeasured_batchnorms(network: Network) -> list[Any]:
+def _member_spec(file: ModelFile, index: int) -> Spec:
+    """As a checkpoint of this member holds it: without what export and calibration added."""
+    spec = file.spec
+    member = spec.members[index]
+    given = member.input or NetworkInput(spec.channels, spec.size, spec.preprocessing)
+    records = spec.provenance.get("checkpoints", ())
+    record = records[index] if index < len(records) else {}
+    return replace(
+        spec,
+        members=(replace(member, input=None),),
+        channels=given.channels,
+        size=given.size,
+        preprocessing=given.preprocessing,
+        dropout_width=0,
+        precision="fp32",
+        calibration=None,
+        early_exit=None,
+        adaptive_calibration=None,
+        training_images=file.training_images,
+        provenance={key: value for key, value in record.items() if key != "sha256"},
+    )
+
+
+def restore_members(file: ModelFile, path: Path) -> list[tuple[Spec, Network]]:
+    """The plain networks that a model was exported from, each with a spec of its own."""
+    restored = []
+    for index, member in enumerate(file.spec.members):
+        if member.arch not in (*ARCHITECTURES, vit_head.ARCH):
+            raise UctkError(
+                f"{path} holds a network that is not smp's ({member.arch}), so uctk cannot build it to "
+                "train it. It can still join an ensemble, and pre-annotate images for `uctk train`."
+            )
+        spec = _member_spec(file, index)
+        network = Network(spec, spec.members[0])
+        try:
+            _load_member(network, file, index)
+        except (KeyError, RuntimeError) as error:
+            raise UctkError(
+                f"The weights in {path} do not fit its own network ({first_line(error)}). "
+                "Use the checkpoint that it was exported from."
+            ) from error
+        restored.append((spec, network.eval()))
+    return restored
+
+
+def unmeasured_batchnorms(model: nn.Module) -> list[Any]:
     """Those of a model file that kept no statistics. They hold only the folded bias."""
-    return [norm for norm in _batchnorms(network.model).values() if not norm.running_mean.any()]
+    return [norm for norm in _batchnorms(model).values() if not norm.running_mean.any()]
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
-"""A few convolutions on the tokens of a vision transformer, such as DINOv2, as an smp model."""
+"""A few convolutions on the tokens of a frozen vision transformer, such as DINOv2, as an smp model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import timm
@@ -12,6 +12,7 @@ from torch.nn.functional import interpolate, layer_norm
 from uctk.core.errors import UctkError
 
 ARCH = "vit_head"
+DEFAULT_ENCODER = "tu-vit_small_patch14_dinov2.lvd142m"
 _WIDTHS = (96, 32, 16)
 """At 1, 2 and 4 cells to a patch's side."""
 _DETAIL_WIDTH = 8
@@ -23,29 +24,40 @@ def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Seq
 
 
 class TokenEncoder(nn.Module):
-    """The first `depth` blocks. Gives the image, and the tokens of two blocks as one map."""
+    """Gives the image, and as one map the tokens from a third and from two thirds of the way through.
 
-    def __init__(
-        self, name: str, pretrained: bool, channels: int, size: Sequence[int], depth: int | None
-    ) -> None:
+    The last third of the blocks is left out. Its tokens say more of what a photograph shows, and less of
+    where a lesion ends.
+    """
+
+    def __init__(self, name: str, pretrained: bool, channels: int, size: Sequence[int]) -> None:
         super().__init__()
-        model: Any = timm.create_model(name, pretrained, in_chans=channels, num_classes=0, img_size=size)
+        model: Any = timm.create_model(name, pretrained, in_chans=channels, num_classes=0)
         if not isinstance(model, timm.models.VisionTransformer):
-            raise UctkError(f"{ARCH} needs a plain vision transformer, and {name} is none.")
-        self.model: Any = model
-        depth = depth or len(model.blocks)
-        if not 2 <= depth <= len(model.blocks):
-            raise UctkError(f"{name} has {len(model.blocks)} blocks, so its depth cannot be {depth}.")
-        self.blocks_read = [depth * 2 // 3 - 1, depth - 1]
+            raise UctkError(f"{name} is not a plain vision transformer")
+        patch = model.patch_embed.patch_size[0]
+        self.size = (max(round(size[0] / patch), 1) * patch, max(round(size[1] / patch), 1) * patch)
+        model.set_input_size(self.size)
+        self.blocks_read = [len(model.blocks) // 3 - 1, len(model.blocks) * 2 // 3 - 1]
         model.prune_intermediate_layers(self.blocks_read, prune_norm=True)
-        self.output_stride = self.model.patch_embed.patch_size[0]
+        self.model: Any = model.requires_grad_(False)
+        self.output_stride = 1  # Any size will do, since the image is resized to whole patches.
         self.out_channels = [channels, model.embed_dim * len(self.blocks_read)]
+        self.cache: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor] | None = None
+        """Given images and `tokens`, gives what that would."""
+
+    def tokens(self, x: Tensor) -> Tensor:
+        """(N, patches, channels)"""
+        blocks = self.model.forward_intermediates(
+            interpolate(x, self.size, mode="bilinear"),
+            self.blocks_read,
+            output_fmt="NLC",
+            intermediates_only=True,
+        )
+        return torch.cat([layer_norm(block, block.shape[-1:]) for block in blocks], 2)
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        blocks = self.model.forward_intermediates(
-            x, self.blocks_read, output_fmt="NLC", intermediates_only=True
-        )
-        tokens = torch.cat([layer_norm(block, block.shape[-1:]) for block in blocks], 2)
+        tokens = self.cache(x, self.tokens) if self.cache else self.tokens(x)
         return [x, tokens.unflatten(1, self.model.patch_embed.grid_size).permute(0, 3, 1, 2)]
 
 
@@ -77,12 +89,11 @@ class VitHead(SegmentationModel):  # type: ignore[misc]
         in_channels: int,
         classes: int,
         input_size: Sequence[int],
-        encoder_depth: int | None = None,
         aux_params: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         name = encoder_name.removeprefix("tu-")
-        self.encoder = TokenEncoder(name, pretrained, in_channels, tuple(input_size), encoder_depth)
+        self.encoder = TokenEncoder(name, pretrained, in_channels, input_size)
         token_width = self.encoder.out_channels[-1]
         self.decoder = TokenDecoder(in_channels, token_width)
         self.segmentation_head = nn.Sequential(

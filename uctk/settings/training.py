@@ -24,7 +24,7 @@ from uctk.settings.base import (
 )
 
 Augmentations = Annotated[
-    tuple[Literal["basic", "ultrasound", "scanner", "faint", "none"], ...], "Sets of augmentations."
+    tuple[Literal["basic", "ultrasound", "scanner", "faint", "strips", "none"], ...], "Sets of augmentations."
 ]
 Keep = Annotated[Literal["last", "best"], "The epoch whose weights are kept. `best` flatters validation."]
 BufferSize = Annotated[
@@ -37,7 +37,7 @@ def _under(heading: str, *names: str) -> dict[str, str]:
 
 
 _FIT_HEADINGS = (
-    _under("Augmentation", "augment", "flips", "mirror_passes", "balance")
+    _under("Augmentation", "augment", "flips", "mirror_passes", "balance", "copies")
     | _under("The split", "validation", "split")
     | _under("The replay buffer", "buffer_size", "buffer_images", "exemplars", "old_data")
 )
@@ -75,6 +75,7 @@ class FitSettings(Settings, frozen=True):
         bool, "Also copy them, which are patient images, into RUN/buffer.npz, for use away from the data."
     ] = False
     mirror_passes: Annotated[bool, "Mirror half of the model's passes, if training mirrors images."] = True
+    copies: Annotated[Count, "With a frozen encoder: versions of each image, whose features are cached."] = 4
 
     @property
     def selection(self) -> str:
@@ -87,7 +88,7 @@ class TrainSettings(FitSettings, frozen=True):
     headings = (
         _FIT_HEADINGS
         | _under("The network", "arch", "encoder", "encoder_weights", "decoder_channels", "classes", "gate")
-        | _under("The network", "dropout", "dropout_sites", "members", "init", "teacher")
+        | _under("The network", "dropout", "dropout_sites", "members", "init", "teacher", "frozen")
         | _under(
             "Preprocessing", "size", "spacing", "channels", "resize", "antialias", "pad", "clahe", "normalise"
         )
@@ -99,7 +100,7 @@ class TrainSettings(FitSettings, frozen=True):
         "imagenet"
     )
     decoder_channels: Annotated[tuple[Count, ...] | None, "Widths of a U-Net's decoder."] = None
-    size: Annotated[Size, "Input size: N or HEIGHT,WIDTH."] = (DEFAULT_SIZE,)
+    size: Annotated[Size | None, "Input size: N or HEIGHT,WIDTH. Default: 256, or that of --init."] = None
     spacing: Annotated[
         Positive | None, "Resample scans of known spacing to this many mm, then crop or pad."
     ] = None
@@ -109,11 +110,11 @@ class TrainSettings(FitSettings, frozen=True):
     ] = None
     dropout: Annotated[Rate, "Channel dropout rate."] = DEFAULT_DROPOUT
     dropout_sites: Annotated[DropoutSites, "Where dropout acts."] = "bottleneck"
-    init: Annotated[str | None, "A run or checkpoint of the same network, to start from."] = None
+    init: Annotated[str | None, "A run, a model, `bundled` or a checkpoint, to start from."] = None
     gate: Annotated[bool, "Add a presence head, which learns whether there is a lesion. For one class."] = (
         False
     )
-    teacher: Annotated[str | None, "A run or checkpoint to distil from."] = None
+    teacher: Annotated[str | None, "A run, a model or `bundled`, to distil from."] = None
     members: Annotated[Count, "Networks in the ensemble."] = 1
     resize: Annotated[Resize, "The filter that brings images to the input size."] = "area"
     antialias: Annotated[bool, "Widen that filter when it shrinks an image, as Pillow does."] = False
@@ -122,6 +123,14 @@ class TrainSettings(FitSettings, frozen=True):
     normalise: Annotated[Normalise, "ImageNet's mean and std (fixed), or each image's own statistics."] = (
         "fixed"
     )
+    frozen: Annotated[
+        bool, "Train only a small head on a frozen vision transformer: DINOv2, unless --encoder names one."
+    ] = False
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        size = self.size or (DEFAULT_SIZE,)
+        return size[0], size[-1]
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -158,6 +167,7 @@ class AdaptSettings(FitSettings, frozen=True):
         | _under("The method", "method", "distillation", "regulariser", "replay", "batchnorm", "old_share")
         | _under("The method", "distillation_weight", "regulariser_weight", "replay_weight", "replay_batch")
         | _under("The method", "replay_distillation", "temperature", "sharpening", "passes")
+        | _under("Without labels", "no_labels", "steps")
     )
 
     learning_rate: Annotated[Positive, "AdamW's peak rate: half that of a first task."] = 3e-4
@@ -180,6 +190,8 @@ class AdaptSettings(FitSettings, frozen=True):
     sharpening: Annotated[NonNegative, "Multiplies the entropy before its softmax over pixels."] = 10.0
     passes: Annotated[Passes, "Dropout passes behind each entropy."] = DEFAULT_PASSES
     old_data: Annotated[tuple[str, ...], "The folders of earlier tasks' data, if they have moved."] = ()
+    no_labels: Annotated[bool, "Fit the model to images that have no masks."] = False
+    steps: Annotated[Annotated[int, Meta(ge=0)], "Training steps on the model's own masks."] = 60
 
     @property
     def terms(self) -> Terms:

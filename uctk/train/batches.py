@@ -32,7 +32,11 @@ def augmented(frames: Array, settings: FitSettings, rng: np.random.Generator) ->
 class Batches:
     """Augmented batches that depend only on the seed and the epoch, so that a run can resume."""
 
-    def __init__(self, data: Dataset, rows: Array, settings: FitSettings, seed: int) -> None:
+    def __init__(
+        self, data: Dataset, rows: Array, settings: FitSettings, seed: int, repeating: bool = False
+    ) -> None:
+        """If `repeating`, each frame takes turns as itself and as a few fixed augmentations."""
+        self._repeating = repeating
         self._data = data
         self._rows = rows
         self._settings = settings
@@ -41,7 +45,18 @@ class Batches:
         self._bounds = np.cumsum(weights)
         self.steps = max(round(self._bounds[-1] / settings.batch_size), 1)
 
-    def _batch(self, rows: Array, rng: np.random.Generator) -> Array:
+    def _copy(self, row: int, epoch: int) -> Array:
+        frame = self._data.frames[row : row + 1]
+        copy = (row + epoch) % self._settings.copies
+        return (
+            augmented(frame, self._settings, np.random.default_rng([self._seed, row, copy]))
+            if copy
+            else frame
+        )
+
+    def _batch(self, epoch: int, rows: Array, rng: np.random.Generator) -> Array:
+        if self._repeating:
+            return np.concatenate([self._copy(row, epoch) for row in rows.tolist()])
         return augmented(self._data.frames[rows], self._settings, rng)
 
     def epoch(self, epoch: int, threads: int) -> Iterator[Array]:
@@ -51,5 +66,5 @@ class Batches:
         marks = (np.arange(draws) + rng.random()) * self._bounds[-1] / draws
         rows = rng.permutation(self._rows[np.searchsorted(self._bounds, marks)]).reshape(self.steps, -1)
         return ordered_map(
-            lambda job: self._batch(*job), zip(rows, rng.spawn(self.steps), strict=True), threads
+            lambda job: self._batch(epoch, *job), zip(rows, rng.spawn(self.steps), strict=True), threads
         )

@@ -78,8 +78,9 @@ def load_item(
     if not item.labelled:
         raise InputError("no mask was found for it; see --unpaired")
     truth = GroundTruth(item, scan, decoder)
-    size = settings.size[0], settings.size[-1]
-    transform = ResizeTransform.of(scan.geometry, size, settings.spacing, settings.preprocessing)
+    transform = ResizeTransform.of(
+        scan.geometry, settings.input_size, settings.spacing, settings.preprocessing
+    )
     channels = settings.channels or scan.channels or 1
     loaded = LoadedItem()
     hashes = []
@@ -106,7 +107,7 @@ def _refuse(problems: list[str]) -> None:
         raise UctkError(f"{len(problems)} file(s) cannot be trained on. Fix or move them:\n  {listed}{more}")
 
 
-def _named_from(root: Path, item: Item) -> Item:
+def named_from(root: Path, item: Item) -> Item:
     def renamed(names: Sequence[str]) -> tuple[str, ...]:
         return tuple(Path(os.path.relpath(item.root / name, root)).as_posix() for name in names)
 
@@ -139,7 +140,7 @@ def _list(
         for i, source in enumerate(sources)
     ]
     root = Path(os.path.commonpath([os.path.abspath(listing.items[0].root) for listing in listings]))
-    items = {item.path: _named_from(root, item) for listing in listings for item in listing.items}
+    items = {item.path: named_from(root, item) for listing in listings for item in listing.items}
     stray = [mask for listing in listings for mask in listing.stray_masks]
     classes = tuple(dict.fromkeys(name for listing in listings for name in listing.classes))
     if len(classes) > 1 and not all(listing.classes for listing in listings):

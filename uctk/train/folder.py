@@ -107,7 +107,7 @@ def _digest(data: Dataset, held: Array) -> str:
 
 def _begun(run: Path) -> dict[str, Any] | None:
     """What the folder began to train. Before the first epoch ends there is nothing to keep."""
-    if not any((run / STATE_FOLDER).glob("member-*")):
+    if not (member_path(run, 0).exists() or any((run / STATE_FOLDER).glob("member-*"))):
         return None
     remedy = "Without it the run cannot be resumed safely. Choose another folder."
     return dict(read_record(run / _PLAN, dict, remedy))

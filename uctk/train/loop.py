@@ -27,6 +27,7 @@ from uctk.train.batches import Batches
 from uctk.train.dataset import Dataset
 from uctk.train.losses import one_hot, presence_loss, segmentation_loss, shows_a_class, softened
 from uctk.train.resume import ResumeFile
+from uctk.train.token_cache import frozen_encoder
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ Epoch = dict[str, float | None]
 _WARM_UP = 0.05
 _MAX_GRADIENT_NORM = 1.0
 _TEACHER_SHARE = 0.5
+_FROZEN_HEAD_RATE = 5.0  # A small head with no pretrained weights to upset.
 
 
 class _Float32Conv(torch.nn.Conv2d):
@@ -101,6 +103,8 @@ class Supervised(Objective):
         output = network(images, dropout_masks)
         if output.gate is None:
             return segmentation_loss(output.logits, target, self.settings.loss)
+        if self.share_shown == 1:  # An inherited presence head would learn only to say yes.
+            return segmentation_loss(output.outline, target, self.settings.loss)
         shown = shows_a_class(labels)
         return presence_loss(output.outline, output.gate, target, shown, self.share_shown, self.settings.loss)
 
@@ -118,9 +122,11 @@ class Trainer:
         self._half = half_type(self.device) if settings.mixed_precision else None
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self._half == torch.float16)
         encoder = set(network.model.encoder.parameters() if isinstance(network, Network) else ())
+        self._is_frozen = frozen_encoder(network) is not None
+        head_rate = _FROZEN_HEAD_RATE if self._is_frozen else 1.0
         groups = [
             {"params": [p for p in network.parameters() if (p in encoder) == inside], "share": share}
-            for inside, share in ((True, settings.encoder_rate), (False, 1.0))
+            for inside, share in ((True, settings.encoder_rate), (False, head_rate))
         ]
         self._optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
 
@@ -192,7 +198,7 @@ class Trainer:
             history = saved["history"]
             best = saved["best"]
             log.info("Resuming after epoch %d.", len(history))
-        batches = Batches(data, np.flatnonzero(~held[data.owner]), self._settings, seed)
+        batches = Batches(data, np.flatnonzero(~held[data.owner]), self._settings, seed, self._is_frozen)
         validation_rows = np.flatnonzero((held & data.is_truth)[data.owner])
         for epoch in range(len(history), self._settings.epochs):
             torch.manual_seed(int(np.random.default_rng([seed, epoch]).integers(2**31)))

@@ -22,6 +22,7 @@ from uctk.train.figures import training_curves
 from uctk.train.folder import MODEL, read_record
 from uctk.train.loop import Epoch, Objective, Trainer
 from uctk.train.resume import ResumeFile
+from uctk.train.token_cache import cached_tokens
 
 Start = Callable[[bool], tuple[Network, Objective]]
 """Makes a network and its objective. It is told whether saved weights will replace the network's."""
@@ -48,7 +49,8 @@ def train_member(
         seed = settings.seed + index
         torch.manual_seed(seed)
         network, objective = start(resume_file.saved is not None)
-        epochs = Trainer(network, objective, settings).fit(data, held, seed, resume_file, progress)
+        with cached_tokens(network, len(data.frames) * settings.copies):
+            epochs = Trainer(network, objective, settings).fit(data, held, seed, resume_file, progress)
         objective.finish(network)
         with folder.writing(weights.name, durable=True) as partial:
             checkpoint.save(network, spec, partial)

@@ -4,21 +4,37 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from msgspec.structs import replace
 
 from uctk import __version__
 from uctk.core.errors import UctkError, first_line
 from uctk.core.records import Array
 from uctk.core.spec import Member, Spec, default_classes, imagenet_statistics
-from uctk.nn import checkpoint
+from uctk.nn import checkpoint, vit_head
+from uctk.nn.checkpoint import Checkpoint
 from uctk.nn.device import pick_device
 from uctk.nn.network import Network, build_smp
 from uctk.settings import TrainSettings
+from uctk.train.batches import augmented
 from uctk.train.dataset import Dataset
 from uctk.train.loop import Objective, Supervised
+from uctk.train.losses import shows_a_class
 from uctk.train.members import Start
+from uctk.train.origin import inherited_member, load_inherited, make_trainable
 
 _RAREST = -7  # log odds
+_SAMPLED_FRAMES = 256
+
+
+def _share_shown(data: Dataset, settings: TrainSettings) -> float:
+    """Of the frames that training draws, those that show any class."""
+    if "strips" not in settings.augment:
+        return float(data.present.any(1).mean())
+    sample = data.frames[np.linspace(0, len(data.frames) - 1, _SAMPLED_FRAMES).astype(int)]
+    labels = augmented(sample, settings, np.random.default_rng(settings.seed))[:, -1]
+    return float(shows_a_class(torch.from_numpy(labels)).float().mean())
 
 
 def describe(data: Dataset, settings: TrainSettings) -> Spec:
@@ -31,12 +47,17 @@ def describe(data: Dataset, settings: TrainSettings) -> Spec:
     if settings.decoder_channels:
         options["decoder_channels"] = list(settings.decoder_channels)
     if settings.gate:
-        if classes > 1 or data.present.all():
+        if classes > 1 or _share_shown(data, settings) == 1:
             raise UctkError("A presence head (--gate) needs one class, and some images that do not show it.")
         options["aux_params"] = {"classes": 1, "pooling": "max", "dropout": 0}
     logits = 1 if classes == 1 else classes + 1
+    arch = vit_head.ARCH if settings.frozen else settings.arch.lower()
+    encoder = settings.encoder
+    if arch == vit_head.ARCH:
+        options["input_size"] = list(data.frames.shape[2:])
+        encoder = vit_head.DEFAULT_ENCODER if encoder == TrainSettings().encoder else encoder
     return Spec(
-        members=(Member(settings.arch.lower(), settings.encoder, channels, logits, mean, std, options),),
+        members=(Member(arch, encoder, channels, logits, mean, std, options),),
         classes=data.classes or default_classes(classes),
         channels=channels,
         size=data.frames.shape[2:],
@@ -78,7 +99,7 @@ def _load_encoder(encoder: Any, path: Path) -> None:
 
 
 def objective(spec: Spec, settings: TrainSettings, data: Dataset) -> Supervised:
-    supervised = Supervised(settings, len(spec.classes) + 1, float(data.present.any(1).mean()))
+    supervised = Supervised(settings, len(spec.classes) + 1, _share_shown(data, settings))
     if not settings.teacher:
         return supervised
     teacher_spec, teachers = checkpoint.load_trained(Path(settings.teacher))
@@ -104,14 +125,28 @@ def _start_from_class_shares(network: Network, areas: Array) -> None:
         bias.copy_((pixels / pixels[0]).log().clamp(min=_RAREST)[-len(bias) :])
 
 
-def first_start(spec: Spec, settings: TrainSettings, data: Dataset, member: int) -> Start:
+def inherited_start(spec: Spec, settings: TrainSettings, data: Dataset, origin: Checkpoint) -> Start:
+    """From a checkpoint that says what network it is."""
+
+    def begin(resuming: bool) -> tuple[Network, Objective]:
+        assert origin.spec is not None
+        member = inherited_member(origin.spec.members[0], spec.members[0], spec.size)
+        network = new_network(replace(spec, members=(member,)), "none")
+        _start_from_class_shares(network, data.areas)
+        load_inherited(network, origin)
+        make_trainable(network, data.frames)
+        return network, objective(spec, settings, data)
+
+    return begin
+
+
+def first_start(spec: Spec, settings: TrainSettings, data: Dataset) -> Start:
     def begin(resuming: bool) -> tuple[Network, Objective]:
         network = new_network(spec, "none" if resuming or settings.init else settings.encoder_weights)
         _start_from_class_shares(network, data.areas)
         if settings.init and not resuming:
-            earlier = checkpoint.read(Path(settings.init))
             try:
-                network.model.load_state_dict(earlier[member % len(earlier)].weights)
+                network.model.load_state_dict(checkpoint.read(Path(settings.init))[0].weights)
             except RuntimeError as error:
                 raise UctkError(
                     f"{settings.init} is another network than this one: {first_line(error)}"

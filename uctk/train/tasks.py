@@ -107,10 +107,7 @@ class Lineage:
     @staticmethod
     def read(run: Path) -> "Lineage":
         if not (run / _FILE).exists():
-            raise UctkError(
-                f"{run} is not a finished run of `uctk train` or `uctk adapt`. To make one of your own "
-                "checkpoint, run `uctk train` on its data with --init."
-            )
+            raise UctkError(f"{run} is not a finished run of `uctk train` or `uctk adapt`.")
         lineage: Lineage = read_record(run / _FILE, Lineage, "Run the command that made the run again.")
         return lineage
 

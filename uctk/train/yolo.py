@@ -128,7 +128,7 @@ def train_detector(
 ) -> None:
     """From random weights, as in the paper, or from those of `settings.init`."""
     tasks = _import_ultralytics()
-    if any(side % _STRIDE for side in settings.size):
+    if any(side % _STRIDE for side in settings.input_size):
         raise UctkError(f"YOLO needs a size that {_STRIDE} divides.")
     if settings.preprocessing != Preprocessing():
         raise UctkError("YOLO takes only the default preprocessing.")

@@ -61,11 +61,10 @@ def other_archives() -> dict[str, Archive]:
         "a step midway": with_risk(np.where(place < 0.5, 0.02, 0.8)),
         "the best 1% are often bad": with_risk(rising_at(0.6, 15) + 0.4 * (place < 0.01)),
         "useless score, 12% bad": with_risk(np.full(MASKS, 0.12)),
-        "just over the limit": just_over_the_limit,
     }
 
 
-def audit(is_bad: Array, seed: int, budgets: tuple[int, ...], in_tables: bool = False) -> Iterator[Array]:
+def audit(is_bad: Array, seed: int, budgets: tuple[int, ...], in_tables: bool) -> Iterator[Array]:
     """Yields the proved cuts after each answer, with the budget raised whenever it is used up."""
     draws = Draws.plan(len(is_bad), 0, RISK, budgets[0], seed)
     verdicts = np.full(len(is_bad), UNKNOWN, np.int8)
@@ -77,7 +76,7 @@ def audit(is_bad: Array, seed: int, budgets: tuple[int, ...], in_tables: bool = 
             yield draws.proved(verdicts)
 
 
-def simulate(archive: Archive, runs: int, budgets: tuple[int, ...], in_tables: bool = False) -> str:
+def simulate(archive: Archive, runs: int, budgets: tuple[int, ...], in_tables: bool) -> str:
     shares, false_at_the_end, false_at_any_time = [], [], []
     for seed in range(runs):
         is_bad = archive(np.random.default_rng(seed))
@@ -98,20 +97,20 @@ def main() -> None:
     arguments = parser.parse_args()
     breast = resampled(arguments.table)
 
-    def report(name: str, archive: Archive, budgets: tuple[int, ...], in_tables: bool = False) -> None:
+    def report(name: str, archive: Archive, budgets: tuple[int, ...], in_tables: bool = True) -> None:
         result = simulate(archive, arguments.runs, budgets, in_tables)
         print(f"| {name} | {' then '.join(map(str, budgets))} | {result} |", flush=True)
 
     print(
         "| Archive | Decisions | Share of perfect | Nothing proved | False at the end | False at any time |"
     )
-    report("BrEaST", breast, (200,))
-    report("BrEaST, in tables", breast, (200,), in_tables=True)
-    for budgets in ((100,), (400,), (200, 400)):
+    report("BrEaST, on the page", breast, (200,), in_tables=False)
+    for budgets in ((200,), (100,), (400,), (200, 400)):
         report("BrEaST", breast, budgets)
-    report("BrEaST, useless score", lambda random: random.permutation(breast(random)), (200,))
     for name, archive in other_archives().items():
         report(name, archive, (200,))
+    report("BrEaST, useless score", lambda random: random.permutation(breast(random)), (200,))
+    report("just over the limit, on the page", just_over_the_limit, (200,), in_tables=False)
     report("just over the limit", just_over_the_limit, (200, 400))
 
 

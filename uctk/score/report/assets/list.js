@@ -93,7 +93,8 @@ const list = {
     $("previous").onclick = () => this.turnTo(this.start - PAGE);
     $("next").onclick = () => this.turnTo(this.start + PAGE);
     this.select();
-    this.goTo(Math.max(0, this.nextUndecided(-1)), false);
+    const first = this.nextUndecided(-1);
+    if (first > 0) this.goTo(first, false);
   },
 
   select() {

@@ -50,7 +50,7 @@ def peak(config, precision):
 
 def main(path):
     file = ModelFile.read(path)
-    for passes in (file.spec.passes, 1):
+    for passes in (file.spec.draws, 1):
         config = SessionConfig(file, passes, threads=1)
         peaks = {precision: peak(config, precision) for precision in ("fp32", "int8")}
         print(f"{passes} pass(es). Peak GMAC/s:", {name: round(rate / 1e6) for name, rate in peaks.items()})

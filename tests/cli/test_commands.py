@@ -109,24 +109,3 @@ def test_bench_runs_on_torch_alone(model, phantoms):
     assert done.returncode == 0 and "uctk torch fp32" in done.stdout and "PyTorch loop" in done.stdout, (
         done.stderr
     )
-
-
-def test_the_baselines_do_the_same_job(trained, model):
-    import numpy as np
-
-    from uctk.core.model_file import ModelFile
-    from uctk.data.simulate import probe_images
-    from uctk.inference.backends.openvino import open_runtime
-    from uctk.inference.backends.session import SessionConfig
-    from uctk.tools.bench import baselines
-
-    config, images = SessionConfig(ModelFile.read(model), 4, batch=2), probe_images(2, 1, (64, 64))
-    network, expected = (
-        baselines.plain_network(config.model.spec, trained),
-        open_runtime(config).streams[0](images),
-    )
-    methods = [
-        baselines.in_torch(baselines.Plain(network, tiled), config.dropout, "cpu") for tiled in (False, True)
-    ]
-    for method in (*methods, *baselines.tiled_onnx(network, config, "cpu").values()):
-        assert np.abs(method(images)[1] - expected["entropy"]).max() < 1e-3

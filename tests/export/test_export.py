@@ -8,33 +8,16 @@ from msgspec.structs import replace
 from scipy.stats import entropy, spearmanr
 
 import uctk
+from tests.export.networks import write_onnx
 from tests.support import ENCODER, ROOT, cli, random_smp, small_phantom, table
 from uctk.core.model_file import ModelFile
 from uctk.core.uncertainty import dropout_masks
 from uctk.data.simulate import probe_images
 from uctk.export import parity
-from uctk.nn.checkpoint import load_trained
-from uctk.nn.network import ARCHITECTURES
+from uctk.export.exporter import prepare
 from uctk.settings import ExportSettings
 
 IMAGE = small_phantom(1)[0]
-
-
-@pytest.mark.parametrize("arch", sorted(set(ARCHITECTURES) - {"unet"}))
-def test_every_decoder_exports_and_runs_its_encoder_once(tmp_path, arch):
-    encoder, size = ("tu-test_vit", 160) if arch == "dpt" else (ENCODER, 128)
-    random_smp(arch, encoder, size=size).save_pretrained(tmp_path / "saved")
-    uctk.export_model(tmp_path / "saved", tmp_path / "m.onnx", ExportSettings(size=(size,), passes=2))
-    varying = {"dropout"}
-    for node in onnx.load(tmp_path / "m.onnx").graph.node:
-        if node.op_type != "Shape" and varying.intersection(node.input):
-            varying.update(node.output)
-            assert not any(".encoder." in name for name in node.input)
-    exported, restored = (
-        uctk.load(tmp_path / "m.onnx", backend=b, device="cpu").predict(IMAGE) for b in ("openvino", "torch")
-    )
-    assert exported.mutual_information > 0
-    assert np.abs(exported.probabilities - restored.probabilities).max() < 1e-3
 
 
 def test_a_size_that_is_no_multiple_of_32(tmp_path):
@@ -96,16 +79,34 @@ def test_members_and_flips_are_pooled_alike(ensemble):
         uctk.load(ensemble, passes=5)
 
 
-def test_the_proof_catches_a_wrong_graph_and_identical_passes(trained, model):
-    file, (network,) = ModelFile.read(model), load_trained(trained)[1]
-    assert parity.check_against_torch(file, [network]) < 1e-4
+def test_the_parity_check_catches_a_wrong_graph_and_identical_passes(trained, model):
+    (member,) = prepare(trained, ExportSettings())
+    file, references = ModelFile.read(model), [parity.Reference(member)]
+    head = member.source.module.segmentation_head[0]
+    assert parity.check_against_sources(file, references) < 1e-4
     with torch.no_grad():
-        network.model.segmentation_head[0].bias += 0.1
-        with pytest.raises(uctk.UctkError, match="differs from PyTorch"):
-            parity.check_against_torch(file, [network])
-        network.model.segmentation_head[0].weight.zero_()
+        head.bias += 0.1
+        with pytest.raises(uctk.UctkError, match="differs from its source"):
+            parity.check_against_sources(file, references)
+        head.weight.zero_()
         with pytest.raises(uctk.UctkError, match="same result"):
-            parity.check_against_torch(file, [network])
+            parity.check_against_sources(file, references)
+
+
+def test_a_run_exports_its_own_model_again(trained, model, tmp_path):
+    again = uctk.export_model(trained, tmp_path / "m.onnx").spec
+    assert (again.flips, again.passes) == (True, 10) and again.training_images
+    assert ModelFile.read(tmp_path / "m.onnx").hash == ModelFile.read(model).hash
+
+
+def test_export_replaces_only_its_own_last_file(tmp_path):
+    write_onnx(tmp_path / "a.onnx")
+    (tmp_path / "mine.onnx").write_bytes(b"mine")
+    assert "already exists" in cli("export", tmp_path / "a.onnx", "-o", tmp_path / "mine.onnx", code=2)
+    assert (tmp_path / "mine.onnx").read_bytes() == b"mine"
+    for passes in (4, 6):
+        said = cli("export", tmp_path / "a.onnx", "--flips", "--passes", passes, "-o", tmp_path / "m.onnx")
+        assert f"{passes} passes" in said and uctk.load(tmp_path / "m.onnx").predict(IMAGE).passes == passes
 
 
 def test_a_precision_that_changes_the_masks_is_refused(model):
@@ -122,8 +123,9 @@ def test_a_precision_that_changes_the_masks_is_refused(model):
 def test_int8_is_symmetric_and_leaves_the_shared_part_alone(reduced):
     file = ModelFile.read(reduced["int8"])
     quantised = [node.input[0] for node in file.proto.graph.node if node.op_type == "QuantizeLinear"]
-    assert sum(name.endswith("weight") for name in quantised) == 11
-    assert not any(".encoder." in name or ".skip." in name for name in quantised)
+    assert sum(".weight" in name for name in quantised) == 11
+    assert not any(".encoder." in name for name in quantised)
+    assert all(name.endswith(":up") for name in quantised if ".conv1." in name)
     zeros = [onnx.numpy_helper.to_array(t) for t in file.proto.graph.initializer if t.name.endswith(".zero")]
     assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
     assert file.spec.provenance["against_fp32"]["images"] == 20  # of 30: the other ten calibrated it

@@ -11,7 +11,7 @@ from uctk.settings import BenchSettings, RuntimeSettings
 
 @click.command()
 @click.argument("model", required=False, type=options.PATH)
-@click.option("--passes", type=int, help="Dropout passes. Default: the model's own.")
+@click.option("--passes", type=int, help="Passes in all. Default: the model's own.")
 @click.option("--batch-size", type=int, help="The largest batch. Default: what `score` uses.")
 def engine(model: Path | None, passes: int | None, batch_size: int | None) -> None:
     """Build and check the TensorRT engine for this GPU, so that `score` finds it ready."""
@@ -26,7 +26,7 @@ def engine(model: Path | None, passes: int | None, batch_size: int | None) -> No
     say(f"The engine matches the CPU, and is cached as {engine_path(loaded.config)}")
 
 
-@click.command()
+@click.command(cls=options.Grouped, first=("model", "checkpoint", "images", "device", "json_file"))
 @options.model
 @click.option("--json", "json_file", type=options.PATH, help="Write the results here, and a plot beside it.")
 @options.settings(settings=BenchSettings)
@@ -40,14 +40,14 @@ def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -
     if json_file:
         check_output(json_file, ".json", "bench")
         check_output(json_file.with_suffix(".png"), ".png", "bench")
-    found = benchmark(model, settings, Bar())
-    machine, gpu = found["machine"], found["machine"]["gpu"] if found["device"] == "cuda" else None
+    results = benchmark(model, settings, Bar())
+    machine, gpu = results["machine"], results["machine"]["gpu"] if results["device"] == "cuda" else None
     title = (
         f"{gpu['name']} at {gpu['sm_clock_mhz']} MHz, driver {gpu['driver']}"
         if gpu
         else f"{machine['cores']} CPU cores"
     )
-    say(f"{found['model']['arch']} on {found['model']['encoder']}; {title}")
+    say(f"{results['model']['title']}; {title}")
     columns = {
         "name": "model only",
         "batch": "batch",
@@ -62,16 +62,16 @@ def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -
         "folder": {"name": "whole folder", "batch": "images"} | speed,
     }
     for key, shown in tables.items():
-        if found[key]:
-            say_table(list(shown.values()), [[row[column] for column in shown] for row in found[key]])
-    if skipped := found["skipped_for_time"]:
+        if results[key]:
+            say_table(list(shown.values()), [[row[column] for column in shown] for row in results[key]])
+    if skipped := results["skipped_for_time"]:
         say(f"{len(skipped)} setting(s) passed --time-limit.")
     if json_file:
         with output_file(json_file, "bench"):
-            write_json(json_file, found)
+            write_json(json_file, results)
         speeds = {
             f"{r['name']}, batch {r['batch']}, S={r['passes']}": r["images_per_second"]
-            for r in found["latency"]
+            for r in results["latency"]
         }
         with output_file(json_file.with_suffix(".png"), "bench"):
             benchmark_figure(speeds, title, json_file.with_suffix(".png"))
@@ -79,7 +79,7 @@ def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -
 
 @click.command()
 def doctor() -> None:
-    """Try each backend, and say how to mend those that fail."""
+    """Try each backend, and say how to fix those that fail."""
     from uctk.tools.doctor import diagnose, versions
 
     say(", ".join(f"{name} {version}" for name, version in versions().items()))

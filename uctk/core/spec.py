@@ -61,7 +61,9 @@ class Member(Record, frozen=True):
     """One network, with the mean and std of its input on a scale of 0 to 1."""
 
     arch: str
+    """smp's name for it, or the name of any other network's class or file."""
     encoder: str
+    """Empty, unless it is an smp model."""
     in_channels: int
     logits: int
     mean: tuple[float, ...]
@@ -69,6 +71,10 @@ class Member(Record, frozen=True):
     options: dict[str, Any] = {}
     input: NetworkInput | None = None
     """Only in an ensemble whose members differ in it."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.arch} on {self.encoder}" if self.encoder else self.arch
 
 
 class DropoutLayer(Record, frozen=True):
@@ -109,13 +115,13 @@ class Spec(Record, frozen=True, kw_only=True):
     """Millimetres per input pixel. If set, scans of known spacing are cropped, not stretched."""
     preprocessing: Preprocessing = Preprocessing()
     dropout: float
-    dropout_sites: DropoutSites = "bottleneck"
+    dropout_sites: DropoutSites | Literal["own", "named"] = "bottleneck"
     dropout_width: int = 0
     """Columns of the graph's `dropout` input: the channels of all sites of all members."""
     dropout_layers: tuple[DropoutLayer, ...] = ()
     """All those columns in order, where their rates differ."""
-    passes: int = 1
-    """Dropout draws for each member and flip."""
+    draws: int = msgspec.field(default=1, name="passes")
+    """Of the dropout masks. Each gives one pass for each member and flip."""
     flips: bool = False
     seed: int = 0
     precision: Precision = "fp32"
@@ -129,26 +135,32 @@ class Spec(Record, frozen=True, kw_only=True):
     provenance: dict[str, Any] = {}
 
     @property
-    def views(self) -> int:
-        """Passes that each dropout draw yields."""
+    def passes_per_draw(self) -> int:
         return len(self.members) * (2 if self.flips else 1)
 
     @property
-    def draws(self) -> int:
-        return self.passes
+    def passes(self) -> int:
+        return self.draws * self.passes_per_draw
+
+    views = passes_per_draw
 
     def with_draws(self, draws: int) -> "Spec":
-        return msgspec.structs.replace(self, passes=draws)
+        return msgspec.structs.replace(self, draws=draws)
 
     def draws_for(self, passes: int | None) -> int:
         """The dropout draws that give so many passes in all, or the next number that can be run."""
-        return self.draws if passes is None else -(-passes // self.views)
+        return self.draws if passes is None else -(-passes // self.passes_per_draw)
 
     @property
     def inputs(self) -> list[NetworkInput]:
         """The distinct images that the members are given."""
-        shared = NetworkInput(self.channels, self.size, self.preprocessing)
-        return list(dict.fromkeys(member.input or shared for member in self.members))
+        return list(dict.fromkeys(map(self.member_input, range(len(self.members)))))
+
+    def member_input(self, index: int) -> NetworkInput:
+        return self.members[index].input or NetworkInput(self.channels, self.size, self.preprocessing)
+
+    def member_planes(self, index: int) -> tuple[int, int | None]:
+        return self.input_planes[self.inputs.index(self.member_input(index))]
 
     @property
     def input_planes(self) -> list[tuple[int, int | None]]:

@@ -5,19 +5,20 @@ import onnx
 _REARRANGEMENTS = ("Reshape", "SpaceToDepth")
 
 
-def repeated_tensors(graph: onnx.GraphProto) -> set[str]:
-    """All that depends on the dropout masks, or on their number."""
-    repeated = {"dropout"}
+def dependants(graph: onnx.GraphProto, name: str) -> set[str]:
+    """All tensors that depend on this one, or on its shape."""
+    reached = {name}
     for node in graph.node:
-        if repeated.intersection(node.input):
-            repeated.update(node.output)
-    return repeated
+        if reached.intersection(node.input):
+            reached.update(node.output)
+    return reached
 
 
 def find_split(graph: onnx.GraphProto) -> tuple[str, ...]:
     """The shared tensors from which all passes can be worked out, without going back to the image."""
     producers = {name: node for node in graph.node for name in node.output}
-    repeated, shared = repeated_tensors(graph), {"image"}
+    repeated = dependants(graph, "dropout")
+    shared = {"image"}
     split: set[str] = set()
     for node in graph.node:
         if repeated.isdisjoint(node.output):

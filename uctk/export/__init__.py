@@ -1,9 +1,5 @@
-"""Checkpoints to one ONNX file that has proved itself. Needs the `train` extra."""
+"""Any network to one ONNX file that has passed its parity check. Only PyTorch sources need torch."""
 
-from uctk.core.errors import require
-
-require("segmentation_models_pytorch", "train", "Exporting")
-
-from uctk.export.exporter import Exported, export_model  # noqa: E402
+from uctk.export.exporter import Exported, export_model
 
 __all__ = ["Exported", "export_model"]

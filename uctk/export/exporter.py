@@ -1,29 +1,32 @@
 """The steps of an export, in order."""
 
 import logging
-import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import onnx
 from msgspec.structs import replace
 
 from uctk.core.errors import UctkError
 from uctk.core.files import PathLike
 from uctk.core.model_file import ModelFile
 from uctk.core.output_file import check_output, output_file
-from uctk.core.records import UInt8Array
-from uctk.core.spec import Precision, Spec
-from uctk.data.datasets.sample import sample_frames
-from uctk.data.simulate import probe_images
+from uctk.core.records import Array
+from uctk.core.spec import Precision, Spec, Split
+from uctk.core.split import find_split
+from uctk.data.datasets.sample import sample_inputs
+from uctk.data.simulate import probe_inputs
 from uctk.export import parity
+from uctk.export.assemble import assemble, input_spec
+from uctk.export.graph.half import to_half
+from uctk.export.graph.pooling import pooled_graph
+from uctk.export.graph.rewrites import rewrite
+from uctk.export.members import Prepared
+from uctk.export.preprocessing import report_preprocessing
 from uctk.export.quantise import quantise
-from uctk.export.sources import assemble
-from uctk.export.trace import trace
+from uctk.export.sources.opening import listed, open_sources
 from uctk.inference.early_exit import measure_early_exit
-from uctk.nn import checkpoint
-from uctk.nn.graph import PooledGraph, rewritten
-from uctk.nn.unfold import batchnorm_record
 from uctk.settings import ExportSettings
 
 log = logging.getLogger(__name__)
@@ -38,56 +41,102 @@ class Exported:
     """Its provenance holds the results of the checks."""
 
 
-def sample_images(folder: PathLike, spec: Spec) -> UInt8Array:
-    images = sample_frames(folder, _SAMPLE, spec.channels, spec.size, spec.spacing)
+def sample_images(folder: PathLike, spec: Spec) -> Array:
+    images = sample_inputs(folder, _SAMPLE, spec)
     if len(images) < _FEWEST:
         raise UctkError(f"{folder} has {len(images)} usable image(s), and {_FEWEST} are needed.")
     return images
 
 
-def convert(exact: ModelFile, graph: PooledGraph, precision: Precision, calibration: UInt8Array) -> ModelFile:
+def with_split(proto: onnx.ModelProto, spec: Spec, deepest: tuple[str, ...]) -> ModelFile:
+    return ModelFile(proto, replace(spec, split=Split(find_split(proto.graph), deepest)))
+
+
+def convert(exact: ModelFile, precision: Precision, calibration: Array) -> ModelFile:
     """An fp32 model in another precision, unchecked."""
-    spec = replace(exact.spec, precision=precision)
-    return ModelFile(quantise(exact, calibration) if precision == "int8" else trace(graph, spec), spec)
+    proto = quantise(exact, calibration) if precision == "int8" else to_half(exact.proto)
+    deepest = exact.spec.split.deepest if exact.spec.split else ()
+    return with_split(proto, replace(exact.spec, precision=precision), deepest)
 
 
-def build_model(paths: Sequence[Path], settings: ExportSettings = ExportSettings()) -> ModelFile:
-    """A model that has passed its checks, not yet written."""
-    if settings.precision == "int8" and not settings.images:
-        raise UctkError("int8 needs typical images to calibrate on. Give their folder with --images.")
-    spec, networks = assemble([c for path in paths for c in checkpoint.read(path)], settings)
-    images = probe_images(_SIMULATED if settings.precision == "fp16" else 1, spec.channels, spec.size)
-    if settings.images:
-        images = sample_images(settings.images, spec)
-    elif settings.precision == "fp16":
-        log.info("fp16 is checked on simulated images. Give --images to check it on your own.")
+def prepare(sources: Any, settings: ExportSettings) -> list[Prepared]:
+    """Open each network, and settle its preprocessing."""
+    opened = open_sources(sources, settings)
+    if settings.match and len(opened) > 1:
+        raise UctkError("--match takes one network's masks. For an ensemble, put it in each member's file.")
+    members = []
+    for source, its_settings in opened:
+        if its_settings.match:
+            from uctk.export.match import match
 
-    graph = PooledGraph(spec, [rewritten(network) for network in networks])
-    model = exact = ModelFile(trace(graph, spec), spec)
-    parity.check_structure(exact)
-    checks: dict[str, object] = {"difference_from_torch": parity.check_against_torch(exact, networks)}
-    if settings.precision != "fp32":
-        used = len(images) // 3 if settings.precision == "int8" else 0
-        model = convert(exact, graph, settings.precision, images[:used])
-        parity.check_structure(model)
-        checks["against_fp32"] = parity.check_precision(model, exact, images[used:])
-    early_exit = (
-        measure_early_exit(model, spec.passes, images) if settings.images and spec.passes > 1 else None
-    )
-    model.spec = replace(model.spec, early_exit=early_exit, provenance=spec.provenance | checks)
-    model.keep_batchnorm(batchnorm_record(networks))
+            its_settings, figures = match(source, its_settings)
+            source.provenance = source.provenance | {"match": figures}
+        members.append(Prepared.of(source, its_settings))
+    return members
+
+
+def exact_model(members: list[Prepared], settings: ExportSettings) -> ModelFile:
+    """In fp32, checked against its sources."""
+    spec = assemble(members, settings)
+    references = [parity.Reference(member) for member in members]
+    graphs = [member.traced.plain for member in members]
+    for graph in graphs:
+        rewrite(graph)
+    proto, deepest = pooled_graph(spec, graphs)
+    model = with_split(proto, spec, deepest)
+    parity.check_structure(model)
+    difference = parity.check_against_sources(model, references)
+    model.spec = replace(model.spec, provenance=spec.provenance | {"difference_from_torch": difference})
     return model
 
 
-def export_model(
-    checkpoints: PathLike | Sequence[PathLike], output: PathLike, settings: ExportSettings = ExportSettings()
-) -> Exported:
-    """Write one model from a checkpoint, or an ensemble from several. A failed check writes nothing."""
-    paths = (
-        [Path(checkpoints)] if isinstance(checkpoints, str | os.PathLike) else list(map(Path, checkpoints))
-    )
+def _reduced(exact: ModelFile, precision: Precision, images: Array | None) -> ModelFile:
+    if images is None:
+        log.info("fp16 is checked on simulated images. Give --images to check it on your own.")
+        images = probe_inputs(_SIMULATED, exact.spec)
+    calibrating = len(images) // 3 if precision == "int8" else 0
+    model = convert(exact, precision, images[:calibrating])
+    parity.check_structure(model)
+    figures = parity.check_precision(model, exact, images[calibrating:])
+    model.spec = replace(model.spec, provenance=model.spec.provenance | {"against_fp32": figures})
+    return model
+
+
+def _keep_batchnorm(model: ModelFile, members: list[Prepared]) -> None:
+    """So that smp members can be trained again from the model file."""
+    if any(member.source.encoder for member in members):
+        from uctk.export.sources.smp import SmpSource
+        from uctk.nn.unfold import batchnorm_record
+
+        networks = [m.source.network(m.input.size) if isinstance(m.source, SmpSource) else None for m in members]
+        model.keep_batchnorm(batchnorm_record(networks))
+
+
+def build_model(sources: Any, settings: ExportSettings = ExportSettings()) -> ModelFile:
+    """A model that has passed its checks, not yet written."""
+    if settings.precision == "int8" and not settings.images:
+        raise UctkError("int8 needs typical images to calibrate on. Give their folder with --images.")
+    members = prepare(sources, settings)
+    images = sample_images(settings.images, input_spec(members)) if settings.images else None
+    model = exact_model(members, settings)
+    if settings.precision != "fp32":
+        model = _reduced(model, settings.precision, images)
+    if images is not None and model.spec.draws > 1:
+        model.spec = replace(model.spec, early_exit=measure_early_exit(model, model.spec.draws, images))
+    _keep_batchnorm(model, members)
+    for member in members:
+        report_preprocessing(member)
+    return model
+
+
+def export_model(checkpoints: Any, output: PathLike, settings: ExportSettings = ExportSettings()) -> Exported:
+    """Write one model from a source, or an ensemble from a list of them. A failed check writes nothing.
+
+    A source is a path or an nn.Module. One that needs settings of its own is a pair of that and them.
+    """
+    paths = [source for source, _ in listed(checkpoints, settings) if isinstance(source, Path)]
     check_output(Path(output), ".onnx", "export", paths)
-    model = build_model(paths, settings)
+    model = build_model(checkpoints, settings)
     with output_file(Path(output), "export"):
         model.write(Path(output))
     return Exported(Path(output), model.spec)

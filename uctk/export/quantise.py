@@ -4,12 +4,14 @@ import copy
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper, numpy_helper
+from onnx_ir.passes import common
 
 from uctk.core.errors import UctkError
 from uctk.core.model_file import ModelFile
-from uctk.core.records import Array, UInt8Array
-from uctk.inference.backends.openvino import compile_graph
+from uctk.core.records import Array
+from uctk.core.split import dependants
 from uctk.inference.backends.session import MOVES, SessionConfig
 
 _LEVELS = 127
@@ -18,19 +20,26 @@ _CALIBRATION_PASSES = 2
 
 def _repeated_convs(model: ModelFile) -> list[onnx.NodeProto]:
     """The decoders' dense convolutions that differ between passes. Encoders lose too much in int8."""
-    weights = {t.name for t in model.proto.graph.initializer if ".encoder." not in t.name}
-    varying, convs = {"dropout" if model.spec.dropout_width else "image"}, []
-    for node in model.proto.graph.node:
-        if node.op_type != "Shape" and varying.intersection(node.input):
-            varying.update(node.output)
-            dense = all(a.i == 1 for a in node.attribute if a.name == "group")
-            if node.op_type == "Conv" and dense and node.input[1] in weights:
-                convs.append(node)
-    return convs
+    graph = model.proto.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    encoders = set(model.spec.split.deepest if model.spec.split else ())
+    for node in reversed(graph.node):
+        if encoders.intersection(node.output):
+            encoders.update(node.input)
+    varying = dependants(graph, "dropout" if model.spec.dropout_width else "image")
+    return [
+        node
+        for node in graph.node
+        if node.op_type == "Conv" and node.input[1] in weights
+        if node.output[0] in varying and node.output[0] not in encoders
+        if all(attribute.i == 1 for attribute in node.attribute if attribute.name == "group")
+    ]
 
 
-def _ranges(model: ModelFile, names: list[str], images: UInt8Array) -> dict[str, float]:
+def _ranges(model: ModelFile, names: list[str], images: Array) -> dict[str, float]:
     """Each tensor's largest magnitude, averaged over images so that one outlier does not set it."""
+    from uctk.inference.backends.openvino import compile_graph
+
     probe = copy.deepcopy(model.proto)
     del probe.graph.output[:]
     for name in names:
@@ -45,7 +54,7 @@ def _ranges(model: ModelFile, names: list[str], images: UInt8Array) -> dict[str,
     return dict(zip(names, np.maximum(np.mean(tops, 0) + np.std(tops, 0), 1e-6).tolist(), strict=True))
 
 
-def quantise(model: ModelFile, images: UInt8Array) -> onnx.ModelProto:
+def quantise(model: ModelFile, images: Array) -> onnx.ModelProto:
     proto = copy.deepcopy(model.proto)
     graph = proto.graph
     convs = _repeated_convs(ModelFile(proto, model.spec))
@@ -74,7 +83,9 @@ def quantise(model: ModelFile, images: UInt8Array) -> onnx.ModelProto:
 
     tops = {name: np.array(ranges[source]) for name, source in (origins | {s: s for s in ranges}).items()}
     for name in dict.fromkeys(conv.input[1] for conv in convs):
-        tops[name] = np.abs(numpy_helper.to_array(weights[name])).max((1, 2, 3)).clip(1e-12)
+        tops[name] = (
+            np.abs(numpy_helper.to_array(weights[name])).reshape(weights[name].dims[0], -1).max(1).clip(1e-12)
+        )
     nodes = [node for name in tops if name in weights for node in pair(name, tops[name])]
     for node in graph.node:
         node.input[:] = [
@@ -85,3 +96,15 @@ def quantise(model: ModelFile, images: UInt8Array) -> onnx.ModelProto:
     del graph.node[:]
     graph.node.extend(nodes)
     return proto
+
+
+def without_quantisation(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy. An int8 file holds its weights from before quantisation."""
+    proto = copy.deepcopy(proto)
+    for node in proto.graph.node:
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
+    model = ir.from_proto(proto)
+    common.IdentityEliminationPass()(model)
+    common.RemoveUnusedNodesPass()(model)
+    return ir.to_proto(model)

@@ -1,7 +1,8 @@
 """An smp model with dropout masks as an argument. What precedes the first dropout runs once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import segmentation_models_pytorch as smp
@@ -57,9 +58,9 @@ class Output(NamedTuple):
     decoded: Tensor
     """The decoder's last map."""
     outline: Tensor
-    """The logits before the gate."""
+    """The segmentation logits, before the presence head caps them."""
     gate: Tensor | None
-    """(S * N, 1, 1, 1): the logit that the image shows anything, in a network that has a gate."""
+    """(S * N, 1, 1, 1): the logit that the image shows anything, from a presence head."""
 
 
 class _Peak(nn.Module):
@@ -101,10 +102,11 @@ class Network(nn.Module):
         made: list[tuple[str, Any]] = []
         self.model.eval()
         with ExitStack() as hooks, torch.no_grad():
-            for name, module in self.model.named_modules() if self.sites == "segnet" else ():
-                hooks.enter_context(
-                    module.register_forward_hook(lambda m, i, out, n=name: made.append((n, out)))
-                )
+            if self.sites == "segnet":
+                for name, module in self.model.named_modules():
+                    hooks.enter_context(
+                        module.register_forward_hook(lambda m, i, out, n=name: made.append((n, out)))
+                    )
             image = torch.zeros(1, self.member.in_channels, *size)
             try:
                 self.model.check_input_shape(image)
@@ -130,38 +132,36 @@ class Network(nn.Module):
         return [dict(made)[name].shape[1] for name in self._inner_sites]
 
     def forward(self, image: Tensor, keep: Tensor | None = None) -> Output:
-        """`image` is (N, C, H, W) from 0 to 255. `keep` is (S, N or 1, sum(widths)), or None."""
-        images = image.shape[0]
-        masks: Sequence[Tensor] = ()
-        if keep is not None:
-            ends = [sum(self.widths[: i + 1]) for i in range(len(self.widths))]
-            masks = [keep[..., end - width : end] for end, width in zip(ends, self.widths, strict=True)]
+        """`image` is (N, C, H, W) from 0 to 255. `keep` is the dropout masks, (S, N or 1, sum(widths))."""
         x = image.to(self.mean.dtype)
         if self.normalise != "fixed":
             x = torch.stack([normalise(one.float(), self.normalise) for one in x]).to(x.dtype)
-        x = (x - self.mean) * self.scale
-        if not torch.compiler.is_exporting():
-            x = x.contiguous(memory_format=self.layout)
+        x = ((x - self.mean) * self.scale).contiguous(memory_format=self.layout)
+        if keep is None:
+            return self.run(x, [])
+        dropouts = [partial(drop, keep=mask, images=len(image)) for mask in keep.split(self.widths, -1)]
+        return self.run(x, dropouts, passes=len(keep))
+
+    def run(self, x: Tensor, dropouts: Sequence[Callable[[Tensor], Tensor]], passes: int = 1) -> Output:
+        """On normalised images, with a function for each dropout site or for none."""
         with ExitStack() as hooks:
-            for name, mask in zip(self._inner_sites, masks, strict=False):
+            for name, dropout in zip(self._inner_sites, dropouts, strict=False):
                 site = self.model.get_submodule(name)
-                hooks.enter_context(
-                    site.register_forward_hook(lambda m, i, out, k=mask: drop(out, k, images))
-                )
+                hooks.enter_context(site.register_forward_hook(lambda m, i, out, apply=dropout: apply(out)))
             encoded, *tokens = self.model.encoder(x) if self.member.arch == "dpt" else [self.model.encoder(x)]
             maps = list(encoded)
-            for index, mask in zip(self._feature_sites, masks, strict=False):
-                maps[index] = drop(maps[index], mask, images)
-            if keep is not None and not self.shares_skips:
-                maps = [_repeat(m, keep.shape[0], images) for m in maps]
-                tokens = [[_repeat(t, keep.shape[0], images) for t in group] for group in tokens]
+            for index, dropout in zip(self._feature_sites, dropouts, strict=False):
+                maps[index] = dropout(maps[index])
+            if passes > 1 and not self.shares_skips:
+                maps = [_repeat(m, passes, len(x)) for m in maps]
+                tokens = [[_repeat(t, passes, len(x)) for t in group] for group in tokens]
             decoded = self.model.decoder(maps, *tokens)
         logits = outline = self.model.segmentation_head(decoded)
         gate = None
         if self.model.classification_head is not None:  # No pixel is surer than the image as a whole.
             peak = outline.detach().amax((2, 3), keepdim=True)
             gate = self.model.classification_head(maps[-1])[..., None, None] + peak
-            if not self.training:  # The head learns its scanners' look, so in use the outline counts twice.
+            if not self.training:  # The head learns its scanners' look, so in use the peak counts twice.
                 gate = gate + (peak - _SURE_PEAK)
             logits = torch.minimum(outline, gate)
         return Output(logits, list(encoded), decoded, outline, gate)

@@ -15,6 +15,7 @@ from torch.nn.functional import conv2d, pad
 
 from uctk.nn.network import Network
 from uctk.nn.passes import across_passes
+from uctk.nn.shuffle import depth_to_space, space_to_depth
 
 _VECTOR_LANES = 16
 
@@ -33,29 +34,6 @@ def blocked_kernel(weight: Tensor, block: int) -> Tensor:
     """The kernel that, at a stride of `block`, gives each pixel of a block in a channel of its own."""
     shifts = range(block)
     return torch.cat([pad(weight, (x, block - 1 - x, y, block - 1 - y)) for y in shifts for x in shifts])
-
-
-def depth_to_space(x: Tensor, block: int) -> Tensor:
-    n, channels, height, width = x.shape
-    shape = n, channels // block**2, height * block, width * block
-    if torch.compiler.is_exporting():
-        attributes: dict[str, Any] = {"blocksize": block, "mode": "DCR"}
-        return torch.onnx.ops.symbolic(
-            "DepthToSpace", (x,), attributes, dtype=x.dtype, shape=shape, version=18
-        )
-    cells = x.permute(0, 2, 3, 1).reshape(n, height, width, block, -1).transpose(2, 3)
-    return cells.reshape(n, *shape[2:], -1).permute(0, 3, 1, 2)
-
-
-def space_to_depth(x: Tensor) -> Tensor:
-    n, channels, height, width = x.shape
-    shape = n, channels * 4, height // 2, width // 2
-    if torch.compiler.is_exporting():
-        return torch.onnx.ops.symbolic(
-            "SpaceToDepth", (x,), {"blocksize": 2}, dtype=x.dtype, shape=shape, version=18
-        )
-    cells = x.permute(0, 2, 3, 1).reshape(n, height // 2, 2, width // 2, -1).transpose(2, 3)
-    return cells.reshape(n, *shape[2:], -1).permute(0, 3, 1, 2)
 
 
 def _conv(weight: Tensor, bias: Tensor | None, padding: int, stride: int = 1) -> nn.Conv2d:
@@ -79,7 +57,7 @@ class FoldedBlock(nn.Module):
     def forward(self, x: Tensor, skip: Tensor | None, images: int) -> Tensor:
         x = self.up(x)
         if self.skip is not None:
-            x = across_passes(torch.add, x, space_to_depth(self.skip(skip)), images)
+            x = across_passes(torch.add, x, space_to_depth(self.skip(skip), 2), images)
         # The sum and the ReLU come before the shuffle, so that int8 moves bytes and not floats.
         return self.conv2(depth_to_space(x.relu(), 2)[..., 1:-1, 1:-1])
 

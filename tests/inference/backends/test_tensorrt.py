@@ -10,16 +10,12 @@ import torch
 import uctk
 from tests.support import cli, random_smp, small_phantom, table
 from uctk.core.model_file import ModelFile
-from uctk.data.simulate import probe_images
+from uctk.data.simulate import probe_inputs
 from uctk.export.exporter import convert
-from uctk.export.sources import assemble
-from uctk.export.trace import trace
 from uctk.inference.backends import choose, engine
 from uctk.inference.backends.gpu import Gpu, find_gpu
 from uctk.inference.backends.session import SessionConfig
 from uctk.inference.model import Model
-from uctk.nn import checkpoint
-from uctk.nn.graph import PooledGraph, rewritten
 from uctk.settings import ExportSettings
 from uctk.tools.bench import run as bench
 
@@ -38,23 +34,18 @@ def for_a_t4(config):
 def full_size(tmp_path_factory):
     path = tmp_path_factory.mktemp("b2") / "b2.pth"
     torch.save(random_smp(encoder="tu-efficientnet_b2").state_dict(), path)
-    spec, (network,) = assemble(checkpoint.read(path), ExportSettings("unet", "tu-efficientnet_b2"))
-    ModelFile(trace(PooledGraph(spec, [rewritten(network)]), spec), spec).write(path.with_suffix(".onnx"))
+    uctk.export_model(path, path.with_suffix(".onnx"), ExportSettings("unet", "tu-efficientnet_b2"))
     return path.with_suffix(".onnx")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 @pytest.mark.parametrize("which", ["full_size", "multiclass", "ensemble", "calibrated"])
 def test_engines_build_for_a_t4(request, which, precision):
-    from uctk.nn.graph import restore_graph
-
     file = ModelFile.read(request.getfixturevalue(which))
     outputs = Model(file).config.outputs
     if precision != "fp32":
-        file = convert(
-            file, restore_graph(file), precision, probe_images(2, file.spec.channels, file.spec.size)
-        )
-    built, _ = engine.build_engine(rtx, SessionConfig(file, file.spec.passes, 8, outputs), target=for_a_t4)
+        file = convert(file, precision, probe_inputs(2, file.spec))
+    built, _ = engine.build_engine(rtx, SessionConfig(file, file.spec.draws, 8, outputs), target=for_a_t4)
     assert len(built) > 100_000
     assert ("features" in outputs) == (which == "calibrated")
 

@@ -1,149 +1,160 @@
-"""Monte Carlo dropout as it is done without uctk. Nothing here uses uctk's rewrites."""
+"""Monte Carlo dropout as it is done without uctk, on the networks as they came. Nothing here is rewritten."""
 
-import copy
 import dataclasses
-import importlib.util
+import json
 import logging
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
-import torch
-from torch import Tensor, nn
+import onnx
+from msgspec.structs import replace
 
 from uctk.core.errors import UctkError
 from uctk.core.model_file import ModelFile
-from uctk.core.records import Array, UInt8Array
+from uctk.core.records import Array
 from uctk.core.spec import Spec
 from uctk.core.uncertainty import entropy
+from uctk.data.preprocess import Preprocessor
+from uctk.data.readers.scan import Geometry
+from uctk.export.graph.pooling import pooled_graph
+from uctk.export.members import Prepared
+from uctk.export.sources.base import Source
+from uctk.export.sources.onnx_file import OnnxSource, compile_plain
+from uctk.export.sources.opening import open_sources
 from uctk.inference.backends.choose import installed
-from uctk.inference.backends.session import OPSET, SessionConfig
-from uctk.nn import checkpoint
-from uctk.nn.network import Network
-from uctk.nn.passes import probabilities
-from uctk.settings import ExportSettings
+from uctk.inference.backends.session import SessionConfig
+from uctk.settings import BenchSettings, ExportSettings
 
-Method = Callable[[UInt8Array], Any]
-"""Takes (N, C, h, w) images and gives results that are on the host."""
+log = logging.getLogger(__name__)
+
+Method = Callable[[Array], Any]
+"""Takes a batch of a model's inputs, and gives their mean probabilities and entropy, on the host."""
 
 
-def plain_network(spec: Spec, weights: Path | None) -> Network:
-    """The model's architecture as smp builds it. Its speed does not depend on its weights."""
-    if spec.views > 1 or not spec.dropout_width:
-        raise UctkError("The baselines need one network with dropout. Pass --no-baselines.")
-    member = spec.members[0]
-    if weights is None:
-        return Network(spec, member).eval()
-    from uctk.export.sources import assemble  # The exporter needs OpenVINO, and bench must not.
-
-    known = ExportSettings(
-        member.arch, member.encoder, size=spec.size, dropout=0, dropout_sites=spec.dropout_sites
+def _settings_of(spec: Spec, index: int, settings: BenchSettings) -> ExportSettings:
+    """Those that give this member again. Where its dropout was named does not change the baselines' work."""
+    member, sites = spec.members[index], spec.dropout_sites
+    is_smp = bool(member.encoder)
+    keeps_its_own = sites == "own" and spec.dropout > 0
+    return ExportSettings(
+        arch=member.arch if is_smp else None,
+        encoder=member.encoder or None,
+        arch_options=json.dumps({key: value for key, value in member.options.items() if key != "aux_params"}),
+        size=spec.member_input(index).size,
+        channels=member.in_channels,
+        channel=0 if member.logits == 1 else None,
+        dropout=None if keeps_its_own else spec.dropout,
+        dropout_sites=sites if is_smp and sites in ("bottleneck", "skips", "segnet") else None,
+        network=settings.network,
+        trust=settings.trust,
     )
-    return assemble(checkpoint.read(weights), known)[1][0]
 
 
-class Plain(nn.Module):
-    """Whole-network passes in torch's default layout: one after another, or the input tiled."""
+def _sources(spec: Spec, settings: BenchSettings) -> list[Source]:
+    """None where they cannot be had."""
+    if settings.checkpoint:
+        opened = open_sources(settings.checkpoint, _settings_of(spec, 0, settings))
+        if len(opened) != len(spec.members):
+            raise UctkError(
+                f"{settings.checkpoint} has {len(opened)} network(s), and the model {len(spec.members)}."
+            )
+        return [source for source, _ in opened]
+    if not all(member.encoder for member in spec.members):
+        log.warning("Only uctk is timed. For the baselines, give this model's source with --checkpoint.")
+        return []
+    if not installed("segmentation_models_pytorch"):
+        log.warning("The baselines need the `train` extra, so only uctk is timed.")
+        return []
+    from uctk.export.sources.smp import SmpSource
+    from uctk.nn.network import build_smp
 
-    def __init__(self, network: Network, tiled: bool) -> None:
-        super().__init__()
-        self.network, self.tiled = copy.deepcopy(network).requires_grad_(False), tiled
-        self.network.layout = torch.contiguous_format
-
-    def forward(self, image: Tensor, dropout: Tensor) -> tuple[Tensor, Tensor]:
-        images = image.shape[0]
-        if self.tiled:
-            keep = dropout.repeat_interleave(images, 0)[None]
-            logits = self.network(image.float().repeat(dropout.shape[0], 1, 1, 1), keep).logits
-        else:
-            logits = torch.cat([self.network(image, keep[None, None]).logits for keep in dropout])
-        mean = probabilities(logits).unflatten(0, (-1, images)).mean(0)
-        return mean, entropy(mean.unbind(1))
-
-
-def in_torch(
-    module: Plain, dropout: Array, device: str, channels_last: bool = False, half: bool = False
-) -> Method:
-    module = module.to(device, torch.float16 if half else torch.float32).eval()
-    if channels_last:
-        module.network.layout = torch.channels_last
-        module = module.to(memory_format=torch.channels_last)
-    masks = torch.from_numpy(dropout).to(device)
-
-    @torch.no_grad()
-    def run(images: UInt8Array) -> list[Array]:
-        return [result.cpu().numpy() for result in module(torch.from_numpy(images).to(device), masks)]
-
-    return run
+    # Their speed does not depend on their weights.
+    return [SmpSource(member.title, member, build_smp(member)) for member in spec.members]
 
 
-def with_baal(network: Network, dropout: Array, device: str) -> Method | None:
-    if importlib.util.find_spec("baal") is None:
-        return None
-    level = logging.getLogger().level
-    from baal.bayesian.caching_utils import MCCachingModule
-
-    logging.getLogger().setLevel(level)
-    module = Plain(network, tiled=False)
-    module.network.model = MCCachingModule(module.network.model).parent_module
-    return in_torch(module, dropout, device)
-
-
-def tiled_onnx(network: Network, config: SessionConfig, device: str) -> dict[str, Method]:
-    """One graph of fixed shape over the tiled input, in fp32, on each runtime that is installed."""
-    backends = [
-        name
-        for name in ("onnxruntime", "openvino")
-        if installed(name) and (device, name) != ("cuda", "openvino")
-    ]
-    if not (backends and installed("onnxscript")):
-        return {}
-    inputs = config.blank()
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            Plain(network, tiled=True).eval(),
-            tuple(map(torch.from_numpy, inputs.values())),
-            input_names=list(inputs),
-            output_names=["probabilities", "entropy"],
-            opset_version=OPSET,
-            verbose=False,
-        )
-    assert program is not None
-    tiled = dataclasses.replace(
-        config, model=ModelFile(program.model_proto, config.model.spec), outputs=("probabilities", "entropy")
-    )
-    methods: dict[str, Method] = {}
-    if "onnxruntime" in backends:
+def _on_runtime(backend: str, device: str, config: SessionConfig) -> Callable[[dict[str, Array]], Any]:
+    if backend == "onnxruntime":
         from uctk.inference.backends.onnxruntime import open_session
 
-        try:
-            session = open_session(tiled.graph(), tiled, device)
-            methods["tiled ONNX, onnxruntime"] = lambda images: session.run(None, tiled.feed(images))
-        except UctkError as error:
-            logging.getLogger(__name__).warning("No tiled ONNX baseline. %s", error)
-    if "openvino" in backends:
-        import openvino
+        return partial(open_session(config.graph(), config, device).run, None)
+    compiled = compile_plain(config.pruned(), [list(shape) for shape in config.shapes.values()])
+    return lambda inputs: compiled(inputs).to_tuple()
 
-        core = openvino.Core()
-        compiled = core.compile_model(
-            core.read_model(tiled.graph()), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+
+@dataclass
+class Baselines:
+    spec: Spec
+    members: Sequence[Prepared]
+
+    @staticmethod
+    def of(spec: Spec, settings: BenchSettings) -> "Baselines | None":
+        sources = _sources(spec, settings)
+        members = [Prepared.of(source, _settings_of(spec, i, settings)) for i, source in enumerate(sources)]
+        return Baselines(spec, members) if members else None
+
+    @cached_property
+    def _tiled_graph(self) -> tuple[onnx.ModelProto, Spec]:
+        """Every pass runs the whole network."""
+        graphs = [member.traced.plain for member in self.members]
+        width = sum(sum(graph.widths) for graph in graphs) * (2 if self.spec.flips else 1)
+        spec = self.spec
+        if width != spec.dropout_width:
+            spec = replace(spec, dropout_width=width, dropout_layers=())
+        return pooled_graph(spec, graphs, tiled=True)[0], spec
+
+    def _tiled_config(self, config: SessionConfig) -> SessionConfig:
+        return dataclasses.replace(
+            config, model=ModelFile(*self._tiled_graph), outputs=("probabilities", "entropy")
         )
-        methods["tiled ONNX, openvino"] = lambda images: compiled(tiled.feed(images))
-    return methods
+
+    def _tiled_onnx(self, backend: str, device: str, config: SessionConfig) -> Method:
+        tiled = self._tiled_config(config)
+        run = _on_runtime(backend, device, tiled)
+        return lambda images: run(tiled.feed(images))
+
+    def _onnx_loop(self, backend: str, device: str, config: SessionConfig) -> Method:
+        tiled = self._tiled_config(config)
+        run = _on_runtime(backend, device, dataclasses.replace(tiled, draws=1, outputs=("probabilities",)))
+        draws = [{}] if tiled.dropout is None else [{"dropout": draw[None]} for draw in tiled.dropout]
+
+        def loop(images: Array) -> tuple[Array, Array]:
+            mean = np.mean([run({"image": images, **draw})[0] for draw in draws], 0)
+            return mean, entropy(mean.swapaxes(0, 1))
+
+        return loop
+
+    def methods(
+        self, config: SessionConfig, device: str
+    ) -> Iterator[tuple[str, Callable[[], Method | None]]]:
+        """Names, and what sets each method up. The plain loop comes first."""
+        runtimes = list(
+            filter(installed, ("onnxruntime",) if device == "cuda" else ("onnxruntime", "openvino"))
+        )
+        if any(isinstance(member.source, OnnxSource) for member in self.members):
+            for backend in runtimes:
+                yield f"ONNX loop, {backend}", partial(self._onnx_loop, backend, device, config)
+        else:
+            from uctk.tools.bench.torch_baselines import torch_methods
+
+            yield from torch_methods(self.spec, self.members, config, device)
+        if config.batch == 1 and installed("onnxscript"):
+            for backend in runtimes:
+                yield f"tiled ONNX, {backend}", partial(self._tiled_onnx, backend, device, config)
 
 
 def loop_script(method: Method, spec: Spec, files: Sequence[Path], output: Path) -> None:
     """What a user would write: read, run, resize, and save a mask and an entropy map, file by file."""
     output.mkdir()
+    preprocess = Preprocessor(spec)
     for index, file in enumerate(files):
         image = cv2.imdecode(np.fromfile(file, np.uint8), cv2.IMREAD_GRAYSCALE)
         assert image is not None
-        small = cv2.resize(image, spec.size[::-1], interpolation=cv2.INTER_AREA)
-        mean, spread = method(np.tile(small, (1, spec.channels, 1, 1)).astype(np.uint8))
+        mean, spread = method(preprocess(np.asarray(image, np.uint8), Geometry(image.shape))[0][None])
         large = cv2.resize(np.ascontiguousarray(mean[0].transpose(1, 2, 0)), image.shape[::-1])
         levels = cv2.resize(spread[0], image.shape[::-1]) * (255 / np.log(mean.shape[1]))
         cv2.imwrite(str(output / f"{index}_mask.png"), large.argmax(2).astype(np.uint8))

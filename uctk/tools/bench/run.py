@@ -5,6 +5,7 @@ import gc
 import itertools
 import logging
 import platform
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,26 +16,29 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from uctk.core.errors import UctkError, require
+from uctk.core.errors import UctkError
 from uctk.core.files import PathLike, write_image
 from uctk.core.model_file import ModelFile
 from uctk.core.parallel import Progress, cores, silent
-from uctk.core.records import UInt8Array
+from uctk.core.records import Array
 from uctk.data.datasets.discover import discover
 from uctk.data.readers.scans import format_of
-from uctk.data.simulate import phantom, probe_images
+from uctk.data.simulate import phantom, probe_inputs
+from uctk.export.exporter import convert, sample_images, with_split
+from uctk.export.graph.half import to_single
+from uctk.export.quantise import without_quantisation
 from uctk.inference.backends.choose import BACKENDS, check_against_cpu, installed, open_backend
 from uctk.inference.backends.gpu import find_gpu
 from uctk.inference.backends.session import GPU_BATCH, SessionConfig
 from uctk.score.folders import score_folder
 from uctk.settings import BenchSettings, InputSettings, RuntimeSettings
+from uctk.tools.bench.baselines import Baselines, loop_script
 from uctk.tools.bench.timing import Entry, interleave
 from uctk.tools.doctor import versions
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-LOOP, LOOP_SCRIPT = "PyTorch loop", "PyTorch loop script"
 _PROBES, _SIMULATED_FILES, _LOOP_FILES = 16, 200, 8
 _GPU_SWEEP = ((1, 1), (GPU_BATCH, 1), (32, 1), (GPU_BATCH, 3))
 """Batch sizes and multiples of the model's passes, the most telling first."""
@@ -43,35 +47,30 @@ _GPU_SWEEP = ((1, 1), (GPU_BATCH, 1), (32, 1), (GPU_BATCH, 3))
 def _variants(model: ModelFile, settings: BenchSettings) -> dict[str, ModelFile]:
     """The model in each precision. The others are for timing only: their accuracy is not checked."""
     variants: dict[str, ModelFile] = {model.spec.precision: model}
-    if not any(map(installed, ("openvino", "onnxruntime", "tensorrt"))) and find_gpu():
-        # torch reads only the file's weights, so for it the spec alone sets the precision.
-        return {p: ModelFile(model.proto, replace(model.spec, precision=p)) for p in ("fp32", "fp16")}
-    if not (settings.baselines and installed("onnxscript") and installed("openvino")):
+    if not settings.baselines:
         return variants
-    from uctk.export.exporter import convert, sample_images
-    from uctk.export.trace import trace
-    from uctk.nn.graph import restore_graph
-
-    graph, spec = (
-        restore_graph(model),
-        replace(model.spec, precision="fp32", calibration=None, adaptive_calibration=None),
-    )
-    exact = variants.get("fp32") or ModelFile(trace(graph, spec), spec)
+    spec = replace(model.spec, precision="fp32", calibration=None, adaptive_calibration=None)
+    if "fp32" not in variants:
+        proto = to_single(without_quantisation(model.proto))
+        variants = {"fp32": with_split(proto, spec, spec.split.deepest if spec.split else ())} | variants
+    exact = ModelFile(variants["fp32"].proto, replace(spec, split=variants["fp32"].spec.split))
     images = (
-        sample_images(settings.images, spec)[:_PROBES]
-        if settings.images
-        else probe_images(_PROBES, spec.channels, spec.size)
+        sample_images(settings.images, spec)[:_PROBES] if settings.images else probe_inputs(_PROBES, spec)
     )
-    wanted: list[Any] = ["fp16"] * (find_gpu() is not None) + ["int8"] * installed("openvino")
-    return (
-        {"fp32": exact}
-        | {p: convert(exact, graph, p, images) for p in wanted if p not in variants}
-        | variants
-    )
+    if "fp16" not in variants and find_gpu():
+        variants["fp16"] = convert(exact, "fp16", images)
+    if "int8" not in variants and installed("openvino"):
+        with contextlib.suppress(UctkError):  # It has no layer that int8 would speed up.
+            variants["int8"] = convert(exact, "int8", images)
+    return variants
 
 
-def _entry(name: str, make: Callable[[], Any], config: SessionConfig, images: UInt8Array) -> Entry | None:
-    """Set a way up and run it once. One that cannot run here is named and left out."""
+def _passes(config: SessionConfig) -> int:
+    return config.draws * config.model.spec.passes_per_draw
+
+
+def _entry(name: str, make: Callable[[], Any], config: SessionConfig, images: Array) -> Entry | None:
+    """Set a method up and run it once. One that cannot run here is named and left out."""
     batches = [
         images[[(start + i) % len(images) for i in range(config.batch)]] for start in range(len(images))
     ]
@@ -86,7 +85,7 @@ def _entry(name: str, make: Callable[[], Any], config: SessionConfig, images: UI
     after = find_gpu()
     memory = after.used_mb - before.used_mb if before and after else None
     return Entry(
-        name, lambda count: method(batches[count % len(batches)]), config.batch, config.draws, memory
+        name, lambda count: method(batches[count % len(batches)]), config.batch, _passes(config), memory
     )
 
 
@@ -98,107 +97,83 @@ def _stream(config: SessionConfig, backend: str, device: str, check: bool) -> An
 
 
 def _methods(
-    variants: dict[str, ModelFile], config: SessionConfig, network: Any, device: str
+    variants: dict[str, ModelFile], config: SessionConfig, baselines: Baselines | None, device: str
 ) -> Iterator[tuple[str, Callable[[], Any]]]:
-    first = config.batch == 1
-    if network is not None:
-        from uctk.tools.bench.baselines import Plain, in_torch, tiled_onnx, with_baal
-
-        assert config.dropout is not None
-        run = partial(in_torch, dropout=config.dropout, device=device)
-        yield LOOP, partial(run, Plain(network, False))
-        if first:
-            yield f"{LOOP}, channels-last", partial(run, Plain(network, False), channels_last=True)
-            yield "Baal's cached passes", partial(with_baal, network, config.dropout, device)
-            for name, method in tiled_onnx(network, config, device).items():
-                yield name, partial(lambda ready: ready, method)
-        half = device == "cuda"
-        yield (
-            "tiled PyTorch" + ", fp16" * half,
-            partial(run, Plain(network, True), channels_last=True, half=half),
-        )
+    if baselines:
+        yield from baselines.methods(config, device)
+    check = config.batch == 1 and device == "cuda"
     for backend in filter(installed, BACKENDS[device]):
         for precision, model in variants.items():
             if precision != "int8" or backend in ("openvino", "tensorrt"):
-                own = SessionConfig(model, config.draws, config.batch)
-                yield (
-                    f"uctk {backend} {precision}",
-                    partial(_stream, own, backend, device, first and device == "cuda"),
-                )
+                session = SessionConfig(model, config.draws, config.batch)
+                yield f"uctk {backend} {precision}", partial(_stream, session, backend, device, check)
 
 
 def _folder_entries(
-    variants: dict[str, ModelFile], network: Any, device: Any, settings: BenchSettings, scratch: Path
+    variants: dict[str, ModelFile],
+    baselines: Baselines | None,
+    device: Any,
+    settings: BenchSettings,
+    scratch: Path,
 ) -> list[Entry]:
     """Whole runs of `score_folder`, loading and compiling included, beside a script with a loaded model."""
-    folder, counter = Path(settings.images or scratch / "images"), itertools.count()
-    for seed in range(0 if settings.images else _SIMULATED_FILES):
-        write_image(folder / f"{seed}.jpg", phantom(seed)[0])
+    folder = Path(settings.images or scratch / "images")
+    outputs = (scratch / str(number) for number in itertools.count())
+    if not settings.images:
+        for seed in range(_SIMULATED_FILES):
+            write_image(folder / f"{seed}.jpg", phantom(seed)[0])
     items = discover(folder, InputSettings()).items
     if any(format_of(item.name) != "image" for item in items):
         raise UctkError(f"bench compares on still images, and {folder} has other files too.")
-    config = SessionConfig(
-        next(iter(variants.values())), settings.passes or next(iter(variants.values())).spec.passes
-    )
+    file = variants.get("fp32") or next(iter(variants.values()))
+    config = SessionConfig(file, file.spec.draws_for(settings.passes))
     entries = []
-    if network is not None and config.dropout is not None:
-        from uctk.tools.bench.baselines import Plain, in_torch, loop_script
+    if baselines:
+        name, make = next(baselines.methods(config, device))
+        loop = make()
+        files = [item.path for item in items[:: -(-len(items) // _LOOP_FILES)]]
 
-        method, files = (
-            in_torch(Plain(network, False), config.dropout, device),
-            [item.path for item in items[:: -(-len(items) // _LOOP_FILES)]],
-        )
-        entries.append(
-            Entry(
-                LOOP_SCRIPT,
-                lambda _: loop_script(method, config.model.spec, files, scratch / str(next(counter))),
-                len(files),
-                config.draws,
-            )
-        )
+        def script(_: int) -> None:
+            loop_script(loop, file.spec, files, next(outputs))
+
+        entries.append(Entry(f"{name} script", script, len(files), _passes(config)))
 
     def score(path: Path, adaptive: bool, _: int) -> None:
-        score_folder(
-            folder,
-            scratch / str(next(counter)),
-            path,
-            runtime=RuntimeSettings(config.draws, device=device, adaptive=adaptive),
-        )
+        runtime = RuntimeSettings(_passes(config), device=device, adaptive=adaptive)
+        score_folder(folder, next(outputs), path, runtime=runtime)
 
     for precision, model in variants.items():
         if device == "cpu" or precision == "fp16" or len(variants) == 1:
-            model.write(scratch / f"{precision}.onnx")
-            for adaptive in (False, True) if device == "cpu" and config.draws > 1 else (False,):
-                name = f"uctk score {precision}" + " --adaptive" * adaptive
+            path = scratch / f"{precision}.onnx"
+            model.write(path)
+            name = f"uctk score {precision}"
+            entries.append(Entry(name, partial(score, path, False), len(items), _passes(config)))
+            if device == "cpu" and config.draws > 1:
                 entries.append(
-                    Entry(
-                        name,
-                        partial(score, scratch / f"{precision}.onnx", adaptive),
-                        len(items),
-                        config.draws,
-                    )
+                    Entry(f"{name} --adaptive", partial(score, path, True), len(items), _passes(config))
                 )
     return entries
 
 
-def _with_ratios(results: list[dict[str, Any]], baseline: str) -> list[dict[str, Any]]:
-    loop = next((result["images_per_second"] for result in results if result["name"] == baseline), None)
+def _with_ratios(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The plain loop comes first, where there is one."""
+    loop = results[0]["images_per_second"] if results and " loop" in results[0]["name"] else None
     return [result | {"times_the_loop": loop and result["images_per_second"] / loop} for result in results]
 
 
-def _release_gpu_memory(network: Any, device: str) -> None:
-    if network is not None and device == "cuda":
+def _release_gpu_memory(device: str) -> None:
+    if device == "cuda" and "torch" in sys.modules:
         gc.collect()
-        require("torch", "train", "bench").cuda.empty_cache()
+        sys.modules["torch"].cuda.empty_cache()
 
 
-def _build_engines(variants: dict[str, ModelFile], passes: int) -> None:
+def _build_engines(variants: dict[str, ModelFile], draws: int) -> None:
     """Ahead of the sweep and its time limit. They are cached, so only the first run waits."""
     from uctk.inference.backends.engine import cached_engine
 
     for (batch, multiple), model in itertools.product(_GPU_SWEEP, variants.values()):
         with contextlib.suppress(UctkError):  # The sweep meets the error again, and reports it.
-            cached_engine(SessionConfig(model, passes * multiple, batch))
+            cached_engine(SessionConfig(model, draws * multiple, batch))
 
 
 def benchmark(
@@ -208,39 +183,43 @@ def benchmark(
     file, gpu = ModelFile.read(model), find_gpu()
     if settings.device == "cuda" and gpu is None:
         raise UctkError("CUDA was asked for, but there is no GPU. Run `uctk doctor`.")
-    device, network = "cuda" if gpu and settings.device != "cpu" else "cpu", None
-    if settings.baselines and installed("segmentation_models_pytorch"):
-        from uctk.tools.bench.baselines import plain_network
-
-        network = plain_network(file.spec, Path(settings.checkpoint) if settings.checkpoint else None)
-    elif settings.baselines:
-        log.warning("The baselines need the `train` extra, so only uctk is timed.")
-    variants, passes = _variants(file, settings), settings.passes or file.spec.passes
-    images, latency, skipped = probe_images(_PROBES, file.spec.channels, file.spec.size), [], []
+    device = "cuda" if gpu and settings.device != "cpu" else "cpu"
+    baselines = Baselines.of(file.spec, settings) if settings.baselines else None
+    variants, draws = _variants(file, settings), file.spec.draws_for(settings.passes)
+    images = probe_inputs(_PROBES, file.spec)
+    latency: list[dict[str, Any]] = []
+    skipped = []
     if device == "cuda" and installed("tensorrt"):
-        _build_engines(variants, passes)
+        _build_engines(variants, draws)
     started = time.monotonic()
     for batch, multiple in _GPU_SWEEP if device == "cuda" else _GPU_SWEEP[:1]:
-        config, entries = SessionConfig(file, passes * multiple, batch), []
-        _release_gpu_memory(network, device)
-        for name, make in _methods(variants, config, network, device):
+        config = SessionConfig(file, draws * multiple, batch)
+        entries = []
+        _release_gpu_memory(device)
+        for name, make in _methods(variants, config, baselines, device):
             if device == "cuda" and time.monotonic() - started > settings.time_limit:
-                skipped.append(f"{name}, batch {batch}, {config.draws} passes")
+                skipped.append(f"{name}, batch {batch}, {_passes(config)} passes")
             elif entry := _entry(name, make, config, images):
                 entries.append(entry)
-            _release_gpu_memory(network, device)
+            _release_gpu_memory(device)
         seconds = settings.seconds or (1 if device == "cuda" else 5)
-        latency += _with_ratios(interleave(entries, seconds, progress), LOOP)
+        latency += _with_ratios(interleave(entries, seconds, progress))
         gpu = find_gpu()  # Its clocks under load.
     folder = []
     if settings.folder:
         with tempfile.TemporaryDirectory() as scratch:
-            entries = _folder_entries(variants, network, device, settings, Path(scratch))
-            folder = _with_ratios(interleave(entries, 0, progress, rounds=3, warm_up=False), LOOP_SCRIPT)
+            entries = _folder_entries(variants, baselines, device, settings, Path(scratch))
+            folder = _with_ratios(interleave(entries, 0, progress, rounds=3, warm_up=False))
     member = file.spec.members[0]
     return {
         "format_version": FORMAT_VERSION,
-        "model": {"hash": file.hash, "arch": member.arch, "encoder": member.encoder, "size": file.spec.size},
+        "model": {
+            "hash": file.hash,
+            "arch": member.arch,
+            "encoder": member.encoder,
+            "title": member.title,
+            "size": file.spec.size,
+        },
         "device": device,
         "machine": {
             "cpu": platform.processor() or platform.machine(),

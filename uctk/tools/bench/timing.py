@@ -1,4 +1,4 @@
-"""Times several ways in turn, round after round, so that drift in the machine hits all alike."""
+"""Times several methods in turn, round after round, so that drift in the machine hits all alike."""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ _WARM_UP_CALLS = 2
 
 @dataclass
 class Entry:
-    """A way at one setting. `call` returns only when its results are on the host."""
+    """A method at one setting. `call` returns only when its results are on the host."""
 
     name: str
     call: Callable[[int], object]

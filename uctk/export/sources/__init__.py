@@ -1,0 +1,1 @@
+"""The kinds of network that users bring, behind one interface."""

@@ -68,7 +68,7 @@ def unet(seed=0, **options):
 
 
 def write_onnx(path, middle=(), constants=None, opset=18, shape=(1, 1, 32, 32)):
-    """An encoder and a decoder of one layer each. `middle` leads from `deep` to `mixed`, both (1, 8, 16, 16)."""
+    """One layer down and one up. `middle` leads from `deep` to `mixed`, both (1, 8, 16, 16)."""
     rng = np.random.default_rng(0)
     stored = {
         "down": rng.normal(0, 0.5, (8, shape[1], 3, 3)).astype(np.float32),

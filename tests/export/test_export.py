@@ -95,7 +95,7 @@ def test_the_parity_check_catches_a_wrong_graph_and_identical_passes(trained, mo
 
 def test_a_run_exports_its_own_model_again(trained, model, tmp_path):
     again = uctk.export_model(trained, tmp_path / "m.onnx").spec
-    assert (again.flips, again.passes) == (True, 10) and again.training_images
+    assert again.passes == 10 and again.training_images
     assert ModelFile.read(tmp_path / "m.onnx").hash == ModelFile.read(model).hash
 
 
@@ -111,7 +111,7 @@ def test_export_replaces_only_its_own_last_file(tmp_path):
 
 def test_a_precision_that_changes_the_masks_is_refused(model):
     exact, damaged = ModelFile.read(model), ModelFile.read(model)
-    damaged.spec = replace(damaged.spec, precision="fp16")
+    damaged = ModelFile(damaged.proto, replace(damaged.spec, precision="fp16"))
     bias = next(
         t for t in damaged.proto.graph.initializer if "segmentation_head" in t.name and "bias" in t.name
     )

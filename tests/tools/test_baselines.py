@@ -12,7 +12,7 @@ from uctk.settings import BenchSettings, ExportSettings
 from uctk.tools.bench.baselines import Baselines
 
 
-@pytest.mark.parametrize("kind", ["a run with flips", "an ONNX file"])
+@pytest.mark.parametrize("kind", ["a run", "an ONNX file"])
 def test_the_baselines_do_the_same_job(trained, model, tmp_path, kind):
     source = trained
     if kind == "an ONNX file":

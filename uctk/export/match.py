@@ -67,7 +67,8 @@ def _read_examples(settings: ExportSettings, channels: int, classes: int) -> lis
             break
     if (marked := sum(example.mask.any() for example in examples)) < _FEWEST_MASKS:
         raise UctkError(
-            f"{settings.match} has {marked} mask(s) of still images that show anything, and --match needs {_FEWEST_MASKS}."
+            f"{settings.match} has {marked} mask(s) of still images that show anything, "
+            f"and --match needs {_FEWEST_MASKS}."
         )
     return examples
 
@@ -210,11 +211,12 @@ def match(source: Source, typed: ExportSettings) -> tuple[ExportSettings, dict[s
     best = search.best()
     dice, count = search.dice(best), len(search.examples)
     if not dice >= MIN_MASK_DICE:
+        steps = ", ".join(steps_in_words(describe(source, best)).values())
         raise UctkError(
-            f"No preprocessing gives your masks: on {count} images the closest has a mean Dice of {dice:.3f}, and "
-            f"{MIN_MASK_DICE} is required. It is {', '.join(steps_in_words(describe(source, best)).values())} "
-            f"({as_options(best) or 'the defaults'}). Give the steps that you know, such as your own --mean and "
-            "--std, and masks with no clean-up or threshold of their own."
+            f"No preprocessing gives your masks: on {count} images the closest has a mean Dice of "
+            f"{dice:.3f}, and {MIN_MASK_DICE} is required. It is {steps} "
+            f"({as_options(best) or 'the defaults'}). Give the steps that you know, such as your own "
+            "--mean and --std, and masks with no clean-up or threshold of their own."
         )
     if source.channels == 3 and not (search.has_colour or typed.grey or typed.bgr):
         log.warning(

@@ -108,7 +108,9 @@ def _keep_batchnorm(model: ModelFile, members: list[Prepared]) -> None:
         from uctk.export.sources.smp import SmpSource
         from uctk.nn.unfold import batchnorm_record
 
-        networks = [m.source.network(m.input.size) if isinstance(m.source, SmpSource) else None for m in members]
+        networks = [
+            m.source.network(m.input.size) if isinstance(m.source, SmpSource) else None for m in members
+        ]
         model.keep_batchnorm(batchnorm_record(networks))
 
 

@@ -9,6 +9,7 @@ from operator import add
 
 import numpy as np
 
+from uctk.calibrate.ranges import SizeError, size_errors
 from uctk.core.errors import InputError, NoImageError, UctkError, some
 from uctk.core.parallel import Progress, Timer
 from uctk.core.records import IGNORE, Array, Scores
@@ -42,6 +43,8 @@ class Case:
     """(K + 1, n): a sample of the probabilities, and their true labels. None of them is ignored."""
     borderline: bool = False
     """More passes might make one of its masks come or go."""
+    size_errors: list[SizeError] = field(default_factory=list)
+    """Of its segments. A volume has none."""
 
 
 @dataclass
@@ -60,6 +63,7 @@ class _Measures:
     descriptors: dict[str, Array]
     pixels: Array
     borderline: bool
+    size_errors: list[SizeError]
 
 
 @dataclass
@@ -91,6 +95,7 @@ def _measure(predicted: PredictedFrame, truth: Array, pixel_count: int) -> _Meas
         descriptors,
         np.vstack([probabilities, labels[sample]], dtype=np.float32),
         first_pass_entropies(outputs.probabilities) is None,
+        [] if predicted.scan.kind == "volume" else size_errors(prediction, truth),
     )
 
 
@@ -118,6 +123,7 @@ def _case(item: int, frames: list[_Measures], classes: tuple[str, ...], step: in
         },
         np.hstack([f.pixels[:, i % min(step, f.pixels.shape[1]) :: step] for i, f in enumerate(frames)]),
         frames[0].borderline,
+        frames[0].size_errors,
     )
 
 

@@ -12,6 +12,7 @@ from uctk.calibrate import guarantee, quality
 from uctk.calibrate.cases import Case
 from uctk.calibrate.fallback import entropy_limit, no_looser
 from uctk.calibrate.folds import out_of_fold
+from uctk.calibrate.ranges import fit_ranges
 from uctk.calibrate.temperature import fit_temperature, held_out_nll
 from uctk.core.calibration import Calibration, OodReference, QualityFit
 from uctk.core.errors import UctkError
@@ -272,6 +273,7 @@ def fit_all(
         quality=fits,
         ood=reference,
         views=subject.views,
+        ranges=fit_ranges(subject.classes, [case.size_errors for case in cases], groups),
     )
     if subject.earlier and subject.earlier.views != subject.views and not certified:
         # A model holds one calibration. This one would leave the other mode with no checks.

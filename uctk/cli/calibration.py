@@ -97,6 +97,8 @@ def _say_report(report: "CalibrationReport", settings: CalibrateSettings) -> Non
         if not stored.is_certified:
             _say_operating_points(of_class, stored)
         say(f"  {ReviewRule(ReviewSettings(), fit).describe(name)}")
+        if name in fit.ranges:
+            say("  Each segment's axes, perimeter and area get a range that covers 90% of the true sizes.")
         if report.adaptive:
             rule = ReviewRule(ReviewSettings(), report.adaptive.calibration)
             say(f"  With --adaptive, {rule.describe(name)}")

@@ -15,6 +15,7 @@ from uctk.settings import (
     PredictionSettings,
     ReviewSettings,
     RuntimeSettings,
+    SpacingSettings,
 )
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ _SCORING: dict[str, Any] = {
     "review": ReviewSettings,
     "saved": PredictionSettings,
     "inputs": InputSettings,
+    "scale": SpacingSettings,
     "outputs": OutputSettings,
 }
 _ray = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, which must see INPUT and OUT.")

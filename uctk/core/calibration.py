@@ -38,6 +38,14 @@ class QualityFit(Record, frozen=True, omit_defaults=True):
         return self.threshold is not None and self.basis == "certified"
 
 
+class RangeFit(Record, frozen=True):
+    """For each measurement of one class: what 90% of |ln(true / measured)| stay under, per unit of doubt."""
+
+    main: dict[str, float]
+    minor: dict[str, float]
+    """For segments far smaller than their frame's largest. Many are stray pieces of a larger object."""
+
+
 class OodReference(Record, frozen=True):
     """Statistics of the reference images, as little-endian float32. No image is among them."""
 
@@ -60,6 +68,7 @@ class Calibration(Record, frozen=True, omit_defaults=True):
     ood: OodReference | None
     views: bool = False
     """Whether it is for runs with `--views`."""
+    ranges: dict[str, RangeFit] = {}
 
     def unproven(self) -> "Calibration":
         """The same checks, with no guarantee."""

@@ -1,8 +1,9 @@
 """What a model gives: its outputs, and the scores, rows and segments made from them."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,20 @@ STATUSES: tuple[Status, ...] = ("review", "empty", "error", "ok")
 """In the order of the ranked list."""
 IGNORE = 255
 """The label of a pixel that no metric or loss may count."""
+SIZES = ("long_axis", "short_axis", "perimeter", "area")
+"""What is measured of a segment."""
+Unit = Literal["px", "mm"]
+
+
+def size_column(name: str, unit: Unit) -> str:
+    return "area_mm2" if (name, unit) == ("area", "mm") else f"{name}_{unit}"
+
+
+SIZE_COLUMNS = {size_column(name, unit): name for unit in get_args(Unit) for name in SIZES}
+
+
+def _with_class_column(record: object) -> dict[str, Any]:
+    return {"class" if name == "class_name" else name: value for name, value in vars(record).items()}
 
 
 @dataclass
@@ -42,6 +57,10 @@ class Scores:
     """Those that were run, flips and members included."""
     status: Status = "review"
     reason: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Under the names of the columns of scores.csv."""
+        return _with_class_column(self)
 
 
 @dataclass
@@ -99,6 +118,39 @@ class Segment:
     z: int | None = None
     depth: int | None = None
     volume_mm3: float | None = None
+    long_axis_px: float | None = None
+    """Its longest diameter. In a volume, the three lengths are those in the slice where it is largest."""
+    short_axis_px: float | None = None
+    """Its width at right angles to the long axis."""
+    perimeter_px: float | None = None
+    """The length of its outer edge."""
+    long_axis_mm: float | None = None
+    short_axis_mm: float | None = None
+    perimeter_mm: float | None = None
+    range_factors: Mapping[str, float] | None = field(default=None, hash=False)
+    """From a calibration, for each of SIZES: nine times in ten, the truth is within this factor."""
+
+    def size(self, name: str, unit: Unit) -> Any:
+        return getattr(self, size_column(name, unit))
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The 90% range of each size that has one, by its name, such as `long_axis_mm`."""
+        factors = self.range_factors or {}
+        return {
+            column: (value / factors[name], value * factors[name])
+            for column, name in SIZE_COLUMNS.items()
+            if name in factors and (value := getattr(self, column)) is not None
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """Under the names of the columns of segments.csv."""
+        values = _with_class_column(self)
+        del values["range_factors"]
+        for column, (low, high) in self.ranges.items():
+            values[f"{column}_low"] = low
+            values[f"{column}_high"] = high
+        return values
 
 
 @dataclass

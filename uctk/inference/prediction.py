@@ -1,18 +1,29 @@
-"""What a model says about one frame, at the frame's own size."""
+"""What a model says about one frame, at the frame's own size: its maps, its segments and their sizes."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
+from uctk.core.calibration import RangeFit
 from uctk.core.records import Array, ModelOutputs, Scores, Segment, Status, UInt8Array
 from uctk.core.uncertainty import UncertaintySums, argmax, binary_entropy, entropy, temper
 from uctk.data.preprocess import ResizeTransform
 from uctk.inference.quality import Assessor
+
+_LENGTHS_PX = ("long_axis_px", "short_axis_px", "perimeter_px")
+_LENGTHS_MM = ("long_axis_mm", "short_axis_mm", "perimeter_mm")
+_SMOOTHING_PARTS = 16
+"""An outline is smoothed over this fraction of its length, to either side."""
+_MOST_SMOOTHING = 40
+_DIRECTIONS = np.exp(1j * np.pi * np.arange(24) / 24).view(float).reshape(-1, 2)
+"""The longest diameter is sought among the pairs of points that lie farthest apart along these."""
+_MINOR_SHARE = 0.25
+_RANGE_FLOOR = 0.02
 
 
 class EntropySamples(NamedTuple):
@@ -38,24 +49,122 @@ def mean_entropies(parts: Array, count: int, samples: EntropySamples) -> Sequenc
     return list(np.where(sizes > 0, sums / sizes.clip(1), overall).tolist())
 
 
-def _segments(
-    class_name: str, mask: Array, samples: EntropySamples, spacing: tuple[float, float] | None
-) -> list[Segment]:
-    """`mask` is one class's, as booleans."""
+class Parts(NamedTuple):
+    """A mask's connected components. Pixels that touch at a corner are connected."""
+
+    box: tuple[slice, slice]
+    """Around them all."""
+    numbers: Array
+    """Inside the box: each pixel's part, from 1."""
+    stats: Array
+    """(parts, 5): left and top in the box, width, height and area."""
+    outlines: list[Array]
+    """Each part's outer pixels in order, as OpenCV gives them."""
+
+
+def label_parts(mask: Array) -> Parts | None:
+    """`mask` holds booleans. None if it is empty."""
     left, top, width, height = cv2.boundingRect(mask.view(np.uint8))
     if not width:
-        return []
-    inside = mask[top : top + height, left : left + width].view(np.uint8)
-    count, parts, boxes, _ = cv2.connectedComponentsWithStats(inside)
-    in_box = samples._replace(positions=samples.positions - [[top], [left]])
-    entropies = mean_entropies(parts, count - 1, in_box)
+        return None
+    box = slice(top, top + height), slice(left, left + width)
+    inside = mask[box].view(np.uint8)
+    count, numbers, stats, _ = cv2.connectedComponentsWithStats(inside)
+    outlines = {
+        numbers[outline[0, 0, 1], outline[0, 0, 0]]: outline
+        for outline in cv2.findContours(inside, cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE)[0]
+        if cv2.contourArea(outline, oriented=True) <= 0  # A hole's outline runs the other way round.
+    }
+    return Parts(box, numbers, stats[1:], [outlines[number] for number in range(1, count)])
+
+
+@lru_cache(256)
+def _smoothing_kernel(radius: int) -> Array:
+    """A local fit of a parabola. Unlike a mean, it does not shrink a curve."""
+    squares = (np.arange(-radius, radius + 1) / (radius + 1)) ** 2
+    weights = 1 - squares
+    kernel = weights * (weights @ squares**2 - weights @ squares * squares)
+    return np.asarray(kernel / kernel.sum())
+
+
+def _without_steps(outline: Array) -> Array:
+    """Points as x + iy, off the pixel lattice. None leaves its pixel, so corners and spikes stay."""
+    points = outline.astype(float).view(complex).ravel()
+    radius = min(len(points) // _SMOOTHING_PARTS, _MOST_SMOOTHING)
+    if radius < 2:
+        return points
+    closed = np.concatenate([points[-radius:], points, points[:radius]])
+    moves = np.convolve(closed, _smoothing_kernel(radius), "valid") - points
+    return np.asarray(points + np.minimum(np.maximum(moves.view(float), -0.5), 0.5).view(complex))
+
+
+def _lengths(points: Array, pixel_height: float, pixel_width: float) -> tuple[float, float, float]:
+    """The long axis, the short axis and the perimeter.
+
+    The points are pixels' centres. The edge lies outside them by a diamond as high and wide as a pixel.
+    """
+    step = 2 if len(points) > _SMOOTHING_PARTS else 1
+    chords = np.concatenate([points[step:], points[:step]]) - points
+    perimeter = float(np.abs(chords).sum()) / step + 2 * math.hypot(pixel_height, pixel_width)
+    along = _DIRECTIONS @ points.view(float).reshape(-1, 2).T
+    diameters = points[along.argmax(1)] - points[along.argmin(1)]
+    longest = complex(diameters[np.abs(diameters).argmax()])
+    direction = longest / abs(longest) if longest else 1 + 0j
+    across = (points * direction.conjugate()).imag
+    cosine = abs(direction.real)
+    sine = abs(direction.imag)
+    long_axis = abs(longest) + max(cosine * pixel_width, sine * pixel_height)
+    short_axis = float(across.max() - across.min()) + max(sine * pixel_width, cosine * pixel_height)
+    return max(long_axis, short_axis), min(long_axis, short_axis), perimeter
+
+
+def measure_outline(outline: Array, spacing: tuple[float, float] | None) -> dict[str, Any]:
+    """The lengths that a Segment has, by name."""
+    points = _without_steps(outline)
+    in_pixels = _lengths(points, 1, 1)
+    lengths = dict(zip(_LENGTHS_PX, in_pixels, strict=True))
+    if spacing and spacing[0] == spacing[1]:
+        lengths.update(zip(_LENGTHS_MM, [length * spacing[0] for length in in_pixels], strict=True))
+    elif spacing:
+        stretched = points.real * spacing[1] + 1j * spacing[0] * points.imag
+        lengths.update(zip(_LENGTHS_MM, _lengths(stretched, *spacing), strict=True))
+    return lengths
+
+
+def measure_parts(
+    class_name: str, parts: Parts, spacing: tuple[float, float] | None, samples: EntropySamples | None = None
+) -> list[Segment]:
+    top, left = (side.start for side in parts.box)
+    entropies: Sequence[float | None] = [None] * len(parts.stats)
+    if samples:
+        in_box = samples._replace(positions=samples.positions - [[top], [left]])
+        entropies = mean_entropies(parts.numbers, len(parts.stats), in_box)
     segments = []
-    for (x, y, part_width, part_height, area), doubt in zip(boxes[1:].tolist(), entropies, strict=True):
+    for stats, outline, doubt in zip(parts.stats.tolist(), parts.outlines, entropies, strict=True):
+        x, y, width, height, area = stats
         area_mm2 = area * math.prod(spacing) if spacing else None
+        lengths = measure_outline(outline, spacing)
         segments.append(
-            Segment(class_name, left + x, top + y, part_width, part_height, area, doubt, area_mm2)
+            Segment(class_name, left + x, top + y, width, height, area, doubt, area_mm2, **lengths)
         )
     return segments
+
+
+def is_minor(segment: Segment, largest_area: int) -> bool:
+    return segment.area_px < _MINOR_SHARE * largest_area
+
+
+def range_unit(segment: Segment) -> float:
+    """A doubtful segment gets a wider range."""
+    return (segment.mean_entropy or 0) + _RANGE_FLOOR
+
+
+def _with_ranges(segments: list[Segment], fit: RangeFit) -> Iterator[Segment]:
+    largest_area = max(segment.area_px for segment in segments)
+    for segment in segments:
+        limits = fit.minor if is_minor(segment, largest_area) else fit.main
+        factors = {name: math.exp(limit * range_unit(segment)) for name, limit in limits.items()}
+        yield replace(segment, range_factors=factors or None)
 
 
 @dataclass
@@ -144,10 +253,17 @@ class Prediction:
 
     @cached_property
     def segments(self) -> list[Segment]:
-        """The connected components. Pixels that touch at a corner are connected."""
+        """The connected components, with their sizes."""
         spacing = self.transform.geometry.spacing
-        by_class = zip(self.assessor.classes, self.class_masks, self.entropy_samples, strict=True)
-        return [segment for each in by_class for segment in _segments(*each, spacing)]
+        fits = self.assessor.calibration.ranges if self.assessor.calibration else {}
+        segments: list[Segment] = []
+        for name, mask, samples in zip(
+            self.assessor.classes, self.class_masks, self.entropy_samples, strict=True
+        ):
+            if parts := label_parts(mask):
+                of_class = measure_parts(name, parts, spacing, samples)
+                segments += _with_ranges(of_class, fits[name]) if name in fits else of_class
+        return segments
 
     @property
     def worst(self) -> Scores:

@@ -11,6 +11,7 @@ from uctk.core.files import PathLike
 from uctk.core.model_file import ModelFile
 from uctk.core.parallel import Progress, silent
 from uctk.data.datasets.discover import Listing, discover, warn_of_unpaired
+from uctk.data.spacing import with_spacing
 from uctk.inference.saved.predictor import SavedPredictions
 from uctk.score.cluster import score_on_ray
 from uctk.score.job import Job
@@ -23,6 +24,7 @@ from uctk.settings import (
     PredictionSettings,
     ReviewSettings,
     RuntimeSettings,
+    SpacingSettings,
 )
 
 
@@ -52,6 +54,7 @@ def score_folder(
     runtime: RuntimeSettings = RuntimeSettings(),
     review: ReviewSettings = ReviewSettings(),
     inputs: InputSettings = InputSettings(),
+    scale: SpacingSettings = SpacingSettings(),
     outputs: OutputSettings = OutputSettings(),
     groups: GroupSettings = GroupSettings(),
     ray: str | None = None,
@@ -84,6 +87,7 @@ def score_folder(
             listing = _list_labelled(source, inputs, masks, spec.channels, spec.classes)
         else:
             listing = discover(source, inputs, masks, channels=spec.channels)
+    listing = dataclasses.replace(listing, items=with_spacing(listing.items, scale))
     job = Job(predictor, Path(output).absolute(), evaluate, runtime, inputs, outputs, review, groups)
     return run_job(job, listing, progress, partial(score_on_ray, ray) if ray else score_items)
 

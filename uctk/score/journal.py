@@ -187,7 +187,11 @@ class Journal:
         counts = {key: value.to_lists() for key, value in result.counts.items()}
         for row in result.rows:
             values = {key: value for key, value in vars(row).items() if value is not None}
-            segments = [vars(segment) for segment in result.segments if segment.class_name == row.class_name]
+            segments = [
+                {key: value for key, value in vars(segment).items() if value is not None}
+                for segment in result.segments
+                if segment.class_name == row.class_name
+            ]
             stored = map(json.dumps, (values, segments, counts))
             self._db.execute(
                 "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)",
@@ -265,9 +269,10 @@ class Journal:
         columns = "name, json_extract(row, '$.frame'), class, segments"
         records = self._db.execute(f"SELECT {columns} FROM {_SHOWN} ORDER BY name, rows.rowid")
         for name, frame, class_name, segments in records:
-            row = {"path": os.fsdecode(name), "frame": frame, "class": class_name}
-            for number, segment in enumerate(json.loads(segments), start=1):
-                yield {"segment": number, **row, **segment}
+            place = {"path": os.fsdecode(name), "frame": frame}
+            for number, stored in enumerate(json.loads(segments), start=1):
+                segment = Segment(**{"class_name": class_name, "mean_entropy": None} | stored)
+                yield {"segment": number, **place, **segment.to_dict()}
 
     def counts(self) -> Iterator[tuple[str, dict[str, Reliability]]]:
         query = f"SELECT name, counts FROM {_SHOWN} AND counts != '{{}}' ORDER BY name, rows.rowid"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from uctk.core.files import encode_json
-from uctk.core.records import STATUSES, Row
+from uctk.core.records import SIZE_COLUMNS, STATUSES, Row
 from uctk.data.tables import write_table
 from uctk.score.layout import SUMMARIES
 from uctk.score.output import Output
@@ -22,8 +22,10 @@ _CALIBRATED = ("predicted_dice", "predicted_dice_low", "predicted_dice_high", "o
 _LABELLED = ("dice", "iou", "precision", "recall", "hd95_px", "hd95_mm", "true_px")
 _SEGMENTS = (
     "segment", "path", "frame", "class", "x", "y", "z", "width", "height", "depth",
-    "area_px", "area_mm2", "volume_mm3", "mean_entropy",
+    "area_px", "area_mm2", "volume_mm3", "mean_entropy", "long_axis_px", "short_axis_px", "perimeter_px",
+    "long_axis_mm", "short_axis_mm", "perimeter_mm",
 )  # fmt: skip
+_RANGES = tuple(f"{column}_{end}" for column in SIZE_COLUMNS for end in ("low", "high"))
 _CLIPS = (
     "frames", "path", "class", *STATUSES, "mean_segment_entropy", "worst_frame", "largest_frame",
     "largest_area_px",
@@ -86,7 +88,7 @@ def _write_tables(output: Output, calibrated: bool, labelled: bool) -> StatusCou
     with output.files.writing("scores.csv", SUMMARIES) as partial:
         write_table(partial, columns, ranked())
     with output.files.writing("segments.csv", SUMMARIES) as partial:
-        write_table(partial, _SEGMENTS, journal.segments())
+        write_table(partial, [*_SEGMENTS, *(_RANGES if calibrated else ())], journal.segments())
     if status_counts.has_clips:
         with output.files.writing("clips.csv", SUMMARIES) as partial:
             write_table(partial, _CLIPS, _clip_rows(journal.rows()))

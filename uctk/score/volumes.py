@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from uctk.core.uncertainty import UncertaintySums
 from uctk.data.datasets.item import Item
 from uctk.data.readers.scan import Scan
 from uctk.inference.frames import PredictedFrame
-from uctk.inference.prediction import EntropySamples, mean_entropies
+from uctk.inference.prediction import EntropySamples, label_parts, mean_entropies, measure_outline
 from uctk.inference.quality import Assessor
 from uctk.metrics.calibration import Reliability
 from uctk.score.journal import Result
@@ -52,6 +52,13 @@ class Slice:
         )
 
 
+def _largest_section(part: Array, spacing: tuple[float, float] | None) -> dict[str, Any]:
+    """The lengths of one component, given as slices, where its area is largest."""
+    pieces = label_parts(part[part.sum((1, 2)).argmax()])
+    assert pieces is not None
+    return measure_outline(pieces.outlines[pieces.stats[:, -1].argmax()], spacing)
+
+
 def _segments(class_name: str, mask: Array, samples: EntropySamples, grid: "VoxelGrid") -> list[Segment]:
     """`mask` is one class's slices. The boxes are in the file's own voxel order."""
     from scipy import ndimage  # slow to import
@@ -59,8 +66,13 @@ def _segments(class_name: str, mask: Array, samples: EntropySamples, grid: "Voxe
     parts, count = ndimage.label(mask, np.ones((3, 3, 3)))
     areas = np.bincount(parts[mask])[1:].tolist()
     boxes = ndimage.find_objects(grid.as_stored(parts))
+    entropies = mean_entropies(parts, count, samples)
+    sections = [
+        _largest_section(parts[box] == number, grid.geometry.spacing)
+        for number, box in enumerate(ndimage.find_objects(parts), start=1)
+    ]
     segments = []
-    for (x, y, z), area, entropy in zip(boxes, areas, mean_entropies(parts, count, samples), strict=True):
+    for (x, y, z), area, entropy, lengths in zip(boxes, areas, entropies, sections, strict=True):
         segments.append(
             Segment(
                 class_name,
@@ -73,6 +85,7 @@ def _segments(class_name: str, mask: Array, samples: EntropySamples, grid: "Voxe
                 area_px=area,
                 mean_entropy=entropy,
                 volume_mm3=area * grid.voxel_mm3,
+                **lengths,
             )
         )
     return segments

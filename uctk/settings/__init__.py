@@ -15,5 +15,6 @@ from uctk.settings.review import ServeSettings as ServeSettings
 from uctk.settings.scoring import OutputSettings as OutputSettings
 from uctk.settings.scoring import PredictionSettings as PredictionSettings
 from uctk.settings.scoring import ReviewSettings as ReviewSettings
+from uctk.settings.scoring import SpacingSettings as SpacingSettings
 from uctk.settings.training import AdaptSettings as AdaptSettings
 from uctk.settings.training import TrainSettings as TrainSettings

@@ -46,6 +46,17 @@ class PredictionSettings(Settings, frozen=True):
     calibration: Annotated[str | None, "The file that `uctk calibrate --predictions` wrote."] = None
 
 
+class SpacingSettings(Settings, frozen=True):
+    heading = "Sizes in millimetres"
+
+    spacing: Annotated[
+        str | float | None,
+        "A pixel's side in mm, or HEIGHTxWIDTH, for inputs that state none. Or a table with a `path` "
+        "column and a column of spacings.",
+    ] = None
+    spacing_column: Annotated[str, "The name of that column."] = "spacing"
+
+
 class OutputSettings(Settings, frozen=True):
     heading = "What is written"
 

@@ -24,6 +24,10 @@ class Item:
     """What the values in its masks mean, as JSON. It is settled once for a whole data set."""
     review: str | None = None
     """`certified`, `accepted` or `corrected`, where its truth began as a model's output."""
+    spacing: tuple[float, float] | None = None
+    """Millimetres between rows and between columns, as the user gave them for this very file."""
+    default_spacing: tuple[float, float] | None = None
+    """The same, to be used only if the file states none."""
     more_slices: tuple[str, ...] = ()
     """The other files of a DICOM series."""
     data_files: tuple[str, ...] = ()

@@ -163,6 +163,9 @@ def _read(item: Item, file_format: Format) -> Scan:
 def _open(item: Item, file_format: Format) -> Scan:
     with reading():
         scan = _read(item, file_format)
+    spacing = item.spacing or scan.geometry.spacing or item.default_spacing
+    if spacing != scan.geometry.spacing and scan.kind != "volume":
+        scan = dataclasses.replace(scan, geometry=dataclasses.replace(scan.geometry, spacing=spacing))
     return dataclasses.replace(scan, frames=partial(_frames, scan), format=file_format)
 
 

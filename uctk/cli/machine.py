@@ -1,6 +1,7 @@
 """The commands about this computer: engine, bench and doctor."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -40,13 +41,16 @@ def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -
     if json_file:
         check_output(json_file, ".json", "bench")
         check_output(json_file.with_suffix(".png"), ".png", "bench")
-    results = benchmark(model, settings, Bar())
-    machine, gpu = results["machine"], results["machine"]["gpu"] if results["device"] == "cuda" else None
-    title = (
-        f"{gpu['name']} at {gpu['sm_clock_mhz']} MHz, driver {gpu['driver']}"
-        if gpu
-        else f"{machine['cores']} CPU cores"
-    )
+
+    def keep(results: dict[str, Any]) -> None:
+        if json_file:
+            with output_file(json_file, "bench"):
+                write_json(json_file, results)
+
+    results = benchmark(model, settings, Bar(), keep)
+    machine = results["machine"]
+    gpu = machine["gpu"] if results["device"] == "cuda" else None
+    title = f"{gpu['name']}, driver {gpu['driver']}" if gpu else f"{machine['cores']} CPU cores"
     say(f"{results['model']['title']}; {title}")
     columns = {
         "name": "model only",
@@ -58,7 +62,7 @@ def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -
     }
     speed = {"images_per_second": "images/s", "times_the_loop": "x loop"}
     tables = {
-        "latency": columns | speed | ({"gpu_memory_mb": "GPU MB"} if gpu else {}),
+        "latency": columns | speed | ({"gpu_memory_mb": "GPU MB", "sm_clock_mhz": "MHz"} if gpu else {}),
         "folder": {"name": "whole folder", "batch": "images"} | speed,
     }
     for key, shown in tables.items():
@@ -67,8 +71,6 @@ def bench(model: Path | None, json_file: Path | None, settings: BenchSettings) -
     if skipped := results["skipped_for_time"]:
         say(f"{len(skipped)} setting(s) passed --time-limit.")
     if json_file:
-        with output_file(json_file, "bench"):
-            write_json(json_file, results)
         speeds = {
             f"{r['name']}, batch {r['batch']}, S={r['passes']}": r["images_per_second"]
             for r in results["latency"]

@@ -146,10 +146,12 @@ class Batcher:
 def _draws(spec: Spec, passes: int | None) -> int:
     draws = spec.draws_for(passes)
     if draws > 1 and not spec.dropout_width:
-        raise UctkError(f"This model has no dropout, so it has {spec.views} different pass(es) and no more.")
-    if passes not in (None, draws * spec.views):
+        raise UctkError(
+            f"This model has no dropout, so it has {spec.passes_per_draw} different pass(es) and no more."
+        )
+    if passes not in (None, draws * spec.passes_per_draw):
         message = "Running %d passes, not %d: this model's members and flips come in groups of %d."
-        log.warning(message, draws * spec.views, passes, spec.views)
+        log.warning(message, draws * spec.passes_per_draw, passes, spec.passes_per_draw)
     return draws
 
 
@@ -167,7 +169,7 @@ def _valid_calibration(
         return None
     if fit and fit.passes != draws:
         message = "The calibration is dropped: it was made for %d passes, not %d."
-        log.warning(message, fit.passes * file.spec.views, draws * file.spec.views)
+        log.warning(message, fit.passes * file.spec.passes_per_draw, draws * file.spec.passes_per_draw)
         return None
     return fit
 
@@ -201,7 +203,12 @@ class Model:
         self.calibration = _valid_calibration(fit, file, self.draws, settings.views)
         rule = ReviewRule(review, self.calibration)
         self.assessor = Assessor(
-            self.spec.classes, self.spec.views, self.draws, self.calibration, rule, with_views=settings.views
+            self.spec.classes,
+            self.spec.passes_per_draw,
+            self.draws,
+            self.calibration,
+            rule,
+            with_views=settings.views,
         )
         reference = self.calibration and self.calibration.ood
         if outputs is None:
@@ -217,7 +224,7 @@ class Model:
 
     def without_dropout(self) -> "Model":
         """The same model with one draw that drops nothing, which is the first pass of an early exit."""
-        settings = replace(self.settings, passes=self.spec.views)
+        settings = replace(self.settings, passes=self.spec.passes_per_draw)
         model = Model(self.file, settings, concurrent=self.config.concurrent, outputs=self.config.outputs)
         model.config = dataclasses.replace(model.config, plain=True)
         return model

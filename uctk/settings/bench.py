@@ -22,7 +22,7 @@ class BenchSettings(Settings, frozen=True):
     )
     network: Network = None
     trust: Trust = False
-    baselines: Annotated[bool, "Also time the other ways, and the other precisions."] = True
+    baselines: Annotated[bool, "Also time the other methods, and the other precisions."] = True
     folder: Annotated[bool, "Also time whole folders, with masks and maps written."] = True
-    seconds: Annotated[Positive | None, "Timing for each way. Default: 5 on a CPU, 1 on a GPU."] = None
+    seconds: Annotated[Positive | None, "Timing for each method. Default: 5 on a CPU, 1 on a GPU."] = None
     time_limit: Annotated[Positive, "Seconds after which a GPU sweep sets up nothing more."] = 180

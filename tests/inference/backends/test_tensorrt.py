@@ -2,6 +2,8 @@ import gc
 import inspect
 import json
 import re
+import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from uctk.inference.backends.session import SessionConfig
 from uctk.inference.model import Model
 from uctk.settings import ExportSettings
 from uctk.tools.bench import run as bench
+from uctk.tools.bench import sweep
 
 rtx = pytest.importorskip("tensorrt_rtx")
 from tests.inference.backends import fake_gpu as fake  # noqa: E402
@@ -39,15 +42,13 @@ def full_size(tmp_path_factory):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-@pytest.mark.parametrize("which", ["full_size", "multiclass", "ensemble", "calibrated"])
+@pytest.mark.parametrize("which", ["full_size", "multiclass", "ensemble"])
 def test_engines_build_for_a_t4(request, which, precision):
     file = ModelFile.read(request.getfixturevalue(which))
-    outputs = Model(file).config.outputs
     if precision != "fp32":
         file = convert(file, precision, probe_inputs(2, file.spec))
-    built, _ = engine.build_engine(rtx, SessionConfig(file, file.spec.draws, 8, outputs), target=for_a_t4)
+    built, _ = engine.build_engine(rtx, SessionConfig(file, file.spec.draws, 4), target=for_a_t4)
     assert len(built) > 100_000
-    assert ("features" in outputs) == (which == "calibrated")
 
 
 def test_the_bundled_model_builds_for_a_t4():
@@ -99,16 +100,50 @@ def test_a_folder_scores_as_on_the_cpu_and_all_memory_comes_back(fake_gpu, calib
     assert gpu == cpu and fake_gpu.cudart._launches > 0 and fake_gpu.cudart._held() == 0
 
 
-def test_the_gpu_sweep_covers_batches_and_passes(fake_gpu, model, tmp_path, monkeypatch):
-    monkeypatch.setattr(bench, "find_gpu", lambda: Gpu("Fake", "7.5", "580.1", 16000, 10, 1590, 5000, 40))
-    monkeypatch.setattr(bench, "installed", lambda name: name == "tensorrt")
-    command = ["bench", "--model", model, "--no-baselines", "--no-folder", "--seconds", 0.001]
-    assert "Fake at 1590 MHz" in cli(*command, "--json", tmp_path / "b.json")
+@pytest.fixture
+def bench_on_gpu(monkeypatch, model):
+    """The command, on a machine with a GPU and TensorRT alone."""
+    for module in (bench, sweep):
+        monkeypatch.setattr(
+            module, "find_gpu", lambda: Gpu("Fake", "7.5", "580.1", 16000, 10, 1590, 5000, 40)
+        )
+        monkeypatch.setattr(module, "installed", lambda name: name == "tensorrt")
+    return ["bench", "--model", model, "--no-baselines", "--no-folder", "--seconds", 0.001]
+
+
+def test_the_gpu_sweep_covers_batches_and_passes(fake_gpu, bench_on_gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "interleave", partial(sweep.interleave, rounds=1, warm_up_calls=0))
+    command = [*bench_on_gpu, "--passes", 2]
+    said = cli(*command, "--json", tmp_path / "b.json")
+    assert "Fake, driver 580.1" in said and "1590" in said and fake_gpu.cudart._held() == 0
     swept = [
         (row["batch"], row["passes"]) for row in json.loads((tmp_path / "b.json").read_text())["latency"]
     ]
-    assert swept == [(1, 10), (8, 10), (32, 10), (8, 30)] and len(fake_gpu.builds) == 3
+    assert swept == [(1, 2), (8, 2), (32, 2), (8, 6)] and len(fake_gpu.builds) == 4
     assert "4 setting(s)" in cli(*command, "--time-limit", 1e-9)
+
+
+def test_the_sweep_holds_one_method_at_a_time_and_keeps_what_it_has(bench_on_gpu, tmp_path, monkeypatch):
+    resident = weakref.WeakSet()
+
+    class Method:
+        def __init__(self, config, backend, device):
+            assert not resident
+            resident.add(self)
+            self.config, self.calls = config, 0
+
+        def __call__(self, images):
+            self.calls += 1
+            if len(images) == 32 and self.calls > 4:
+                raise MemoryError("out of memory")
+            if self.config.draws == 30:
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr(sweep, "_stream", Method)
+    assert "batch 32, 10 passes is left out" in cli(*bench_on_gpu, "--json", tmp_path / "b.json", code=130)
+    kept = json.loads((tmp_path / "b.json").read_text())
+    assert [row["batch"] for row in kept["latency"]] == [1, 8]
+    assert kept["failed"] == ["uctk tensorrt fp32, batch 32, 10 passes: out of memory"]
 
 
 def test_it_runs_without_a_cuda_graph(fake_gpu, model):

@@ -1,14 +1,11 @@
 """The API behind `uctk bench`."""
 
 import contextlib
-import gc
 import itertools
 import logging
 import platform
-import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -20,28 +17,27 @@ from uctk.core.errors import UctkError
 from uctk.core.files import PathLike, write_image
 from uctk.core.model_file import ModelFile
 from uctk.core.parallel import Progress, cores, silent
-from uctk.core.records import Array
 from uctk.data.datasets.discover import discover
 from uctk.data.readers.scans import format_of
 from uctk.data.simulate import phantom, probe_inputs
 from uctk.export.exporter import convert, sample_images, with_split
 from uctk.export.graph.half import to_single
 from uctk.export.quantise import without_quantisation
-from uctk.inference.backends.choose import BACKENDS, check_against_cpu, installed, open_backend
+from uctk.inference.backends.choose import installed
 from uctk.inference.backends.gpu import find_gpu
-from uctk.inference.backends.session import GPU_BATCH, SessionConfig
+from uctk.inference.backends.session import SessionConfig
 from uctk.score.folders import score_folder
 from uctk.settings import BenchSettings, InputSettings, RuntimeSettings
 from uctk.tools.bench.baselines import Baselines, loop_script
+from uctk.tools.bench.sweep import PROBES, Sweep, passes_of
 from uctk.tools.bench.timing import Entry, interleave
 from uctk.tools.doctor import versions
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_PROBES, _SIMULATED_FILES, _LOOP_FILES = 16, 200, 8
-_GPU_SWEEP = ((1, 1), (GPU_BATCH, 1), (32, 1), (GPU_BATCH, 3))
-"""Batch sizes and multiples of the model's passes, the most telling first."""
+_SIMULATED_FILES = 200
+_LOOP_FILES = 8
 
 
 def _variants(model: ModelFile, settings: BenchSettings) -> dict[str, ModelFile]:
@@ -54,59 +50,13 @@ def _variants(model: ModelFile, settings: BenchSettings) -> dict[str, ModelFile]
         proto = to_single(without_quantisation(model.proto))
         variants = {"fp32": with_split(proto, spec, spec.split.deepest if spec.split else ())} | variants
     exact = ModelFile(variants["fp32"].proto, replace(spec, split=variants["fp32"].spec.split))
-    images = (
-        sample_images(settings.images, spec)[:_PROBES] if settings.images else probe_inputs(_PROBES, spec)
-    )
+    images = sample_images(settings.images, spec)[:PROBES] if settings.images else probe_inputs(PROBES, spec)
     if "fp16" not in variants and find_gpu():
         variants["fp16"] = convert(exact, "fp16", images)
     if "int8" not in variants and installed("openvino"):
         with contextlib.suppress(UctkError):  # It has no layer that int8 would speed up.
             variants["int8"] = convert(exact, "int8", images)
     return variants
-
-
-def _passes(config: SessionConfig) -> int:
-    return config.draws * config.model.spec.passes_per_draw
-
-
-def _entry(name: str, make: Callable[[], Any], config: SessionConfig, images: Array) -> Entry | None:
-    """Set a method up and run it once. One that cannot run here is named and left out."""
-    batches = [
-        images[[(start + i) % len(images) for i in range(config.batch)]] for start in range(len(images))
-    ]
-    before = find_gpu()
-    try:
-        if (method := make()) is None:
-            return None
-        method(batches[-3])
-    except (UctkError, RuntimeError) as error:  # torch reports a full GPU as a RuntimeError.
-        log.warning("%s at batch %d is left out: %s", name, config.batch, error)
-        return None
-    after = find_gpu()
-    memory = after.used_mb - before.used_mb if before and after else None
-    return Entry(
-        name, lambda count: method(batches[count % len(batches)]), config.batch, _passes(config), memory
-    )
-
-
-def _stream(config: SessionConfig, backend: str, device: str, check: bool) -> Any:
-    runtime = open_backend(config, backend, device)
-    if check:
-        check_against_cpu(runtime, config)
-    return runtime.streams[0]
-
-
-def _methods(
-    variants: dict[str, ModelFile], config: SessionConfig, baselines: Baselines | None, device: str
-) -> Iterator[tuple[str, Callable[[], Any]]]:
-    if baselines:
-        yield from baselines.methods(config, device)
-    check = config.batch == 1 and device == "cuda"
-    for backend in filter(installed, BACKENDS[device]):
-        for precision, model in variants.items():
-            if precision != "int8" or backend in ("openvino", "tensorrt"):
-                session = SessionConfig(model, config.draws, config.batch)
-                yield f"uctk {backend} {precision}", partial(_stream, session, backend, device, check)
 
 
 def _folder_entries(
@@ -136,10 +86,10 @@ def _folder_entries(
         def script(_: int) -> None:
             loop_script(loop, file.spec, files, next(outputs))
 
-        entries.append(Entry(f"{name} script", script, len(files), _passes(config)))
+        entries.append(Entry(f"{name} script", len(files), passes_of(config), script))
 
     def score(path: Path, adaptive: bool, _: int) -> None:
-        runtime = RuntimeSettings(_passes(config), device=device, adaptive=adaptive)
+        runtime = RuntimeSettings(passes_of(config), device=device, adaptive=adaptive)
         score_folder(folder, next(outputs), path, runtime=runtime)
 
     for precision, model in variants.items():
@@ -147,70 +97,17 @@ def _folder_entries(
             path = scratch / f"{precision}.onnx"
             model.write(path)
             name = f"uctk score {precision}"
-            entries.append(Entry(name, partial(score, path, False), len(items), _passes(config)))
-            if device == "cpu" and config.draws > 1:
+            entries.append(Entry(name, len(items), passes_of(config), partial(score, path, False)))
+            if config.draws > 1:
                 entries.append(
-                    Entry(f"{name} --adaptive", partial(score, path, True), len(items), _passes(config))
+                    Entry(f"{name} --adaptive", len(items), passes_of(config), partial(score, path, True))
                 )
     return entries
 
 
-def _with_ratios(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The plain loop comes first, where there is one."""
-    loop = results[0]["images_per_second"] if results and " loop" in results[0]["name"] else None
-    return [result | {"times_the_loop": loop and result["images_per_second"] / loop} for result in results]
-
-
-def _release_gpu_memory(device: str) -> None:
-    if device == "cuda" and "torch" in sys.modules:
-        gc.collect()
-        sys.modules["torch"].cuda.empty_cache()
-
-
-def _build_engines(variants: dict[str, ModelFile], draws: int) -> None:
-    """Ahead of the sweep and its time limit. They are cached, so only the first run waits."""
-    from uctk.inference.backends.engine import cached_engine
-
-    for (batch, multiple), model in itertools.product(_GPU_SWEEP, variants.values()):
-        with contextlib.suppress(UctkError):  # The sweep meets the error again, and reports it.
-            cached_engine(SessionConfig(model, draws * multiple, batch))
-
-
-def benchmark(
-    model: PathLike | None = None, settings: BenchSettings = BenchSettings(), progress: Progress = silent
-) -> dict[str, Any]:
-    """Model-only latency and whole-folder speed, with the machine and the versions."""
-    file, gpu = ModelFile.read(model), find_gpu()
-    if settings.device == "cuda" and gpu is None:
-        raise UctkError("CUDA was asked for, but there is no GPU. Run `uctk doctor`.")
-    device = "cuda" if gpu and settings.device != "cpu" else "cpu"
-    baselines = Baselines.of(file.spec, settings) if settings.baselines else None
-    variants, draws = _variants(file, settings), file.spec.draws_for(settings.passes)
-    images = probe_inputs(_PROBES, file.spec)
-    latency: list[dict[str, Any]] = []
-    skipped = []
-    if device == "cuda" and installed("tensorrt"):
-        _build_engines(variants, draws)
-    started = time.monotonic()
-    for batch, multiple in _GPU_SWEEP if device == "cuda" else _GPU_SWEEP[:1]:
-        config = SessionConfig(file, draws * multiple, batch)
-        entries = []
-        _release_gpu_memory(device)
-        for name, make in _methods(variants, config, baselines, device):
-            if device == "cuda" and time.monotonic() - started > settings.time_limit:
-                skipped.append(f"{name}, batch {batch}, {_passes(config)} passes")
-            elif entry := _entry(name, make, config, images):
-                entries.append(entry)
-            _release_gpu_memory(device)
-        seconds = settings.seconds or (1 if device == "cuda" else 5)
-        latency += _with_ratios(interleave(entries, seconds, progress))
-        gpu = find_gpu()  # Its clocks under load.
-    folder = []
-    if settings.folder:
-        with tempfile.TemporaryDirectory() as scratch:
-            entries = _folder_entries(variants, baselines, device, settings, Path(scratch))
-            folder = _with_ratios(interleave(entries, 0, progress, rounds=3, warm_up=False))
+def _describe(file: ModelFile, device: str) -> dict[str, Any]:
     member = file.spec.members[0]
+    gpu = find_gpu()
     return {
         "format_version": FORMAT_VERSION,
         "model": {
@@ -227,7 +124,59 @@ def benchmark(
             "gpu": gpu and asdict(gpu),
         },
         "versions": versions(),
-        "latency": latency,
-        "folder": folder,
-        "skipped_for_time": skipped,
     }
+
+
+def _add_row(rows: list[dict[str, Any]], entry: Entry, same_batch: bool) -> None:
+    """With its speed as a multiple of the plain loop's, which comes first at each setting."""
+    row = entry.result()
+    rows.append(row)
+    first = next(
+        other
+        for other in rows
+        if other["passes"] == entry.passes and (other["batch"] == entry.batch or not same_batch)
+    )
+    is_loop = " loop" in first["name"] and "channels-last" not in first["name"]
+    row["times_the_loop"] = row["images_per_second"] / first["images_per_second"] if is_loop else None
+
+
+def benchmark(
+    model: PathLike | None = None,
+    settings: BenchSettings = BenchSettings(),
+    progress: Progress = silent,
+    keep: Callable[[dict[str, Any]], None] | None = None,
+) -> dict[str, Any]:
+    """Model-only latency and whole-folder speed, with the machine and the versions.
+
+    `keep` is given the results so far each time that they grow, so that a crash loses none.
+    """
+    file = ModelFile.read(model)
+    has_gpu = find_gpu() is not None
+    if settings.device == "cuda" and not has_gpu:
+        raise UctkError("CUDA was asked for, but there is no GPU. Run `uctk doctor`.")
+    device = "cuda" if has_gpu and settings.device != "cpu" else "cpu"
+    baselines = Baselines.of(file.spec, settings) if settings.baselines else None
+    variants = _variants(file, settings)
+    results = _describe(file, device) | {"latency": [], "folder": [], "failed": [], "skipped_for_time": []}
+
+    def record(table: str, entry: Entry) -> None:
+        if entry.failure:
+            log.warning("%s is left out: %s", entry.title, entry.failure)
+            results["failed"].append(f"{entry.title}: {entry.failure}")
+        elif entry.seconds:
+            _add_row(results[table], entry, same_batch=table == "latency")
+        else:
+            results["skipped_for_time"].append(entry.title)
+        if keep:
+            keep(results)
+
+    sweep = Sweep(variants, baselines, SessionConfig(file, file.spec.draws_for(settings.passes)))
+    for entry in sweep.on_gpu(settings, progress) if device == "cuda" else sweep.on_cpu(settings, progress):
+        record("latency", entry)
+    if settings.folder:
+        with tempfile.TemporaryDirectory() as scratch:
+            entries = _folder_entries(variants, baselines, device, settings, Path(scratch))
+            interleave(entries, 0, progress, rounds=3, warm_up_calls=0)
+        for entry in entries:
+            record("folder", entry)
+    return results

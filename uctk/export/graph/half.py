@@ -34,7 +34,7 @@ def _networks(graph: ir.Graph) -> list[ir.Node]:
 
 def to_half(proto: onnx.ModelProto) -> onnx.ModelProto:
     """The networks in fp16. The pooling stays in fp32, since fp16 rounds confident pixels to exactly 1."""
-    model = ir.from_proto(proto)
+    model = ir.from_proto(copy.deepcopy(proto))  # Its tensors are views, and renaming one writes through.
     common.ShapeInferencePass(strict_mode=False, data_prop=False)(model)
     graph = model.graph
     build = Builder(graph, infer_shapes=False)

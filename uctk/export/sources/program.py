@@ -38,8 +38,13 @@ _ARITHMETIC: dict[str, Any] = {
             "ge",
         )
     },
-    **{"math.trunc": math.trunc, "math.ceil": math.ceil, "math.floor": math.floor},
-    **{"torch.sym_max": max, "torch.sym_min": min, "torch.sym_int": int, "torch.sym_float": float},
+    "math.trunc": math.trunc,
+    "math.ceil": math.ceil,
+    "math.floor": math.floor,
+    "torch.sym_max": max,
+    "torch.sym_min": min,
+    "torch.sym_int": int,
+    "torch.sym_float": float,
 }
 _FILE_OPERATORS = ("from_file", "save")
 _LITERALS = ("as_int", "as_ints", "as_float", "as_floats", "as_bool", "as_bools", "as_string", "as_strings")

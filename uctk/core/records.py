@@ -89,6 +89,8 @@ class Row(Scores):
     preview_slice: int | None = None
     rule_status: Status | None = None
     """What the rule says, where a person's decision or an audit may have changed `status`."""
+    priority: float | None = None
+    """Ranks the row where the usual scores do not, as under `--review-on`."""
 
     @property
     def key(self) -> str:
@@ -98,6 +100,8 @@ class Row(Scores):
     @property
     def doubt(self) -> float:
         """What ranks the rows of one status, highest first."""
+        if self.priority is not None:
+            return self.priority
         if self.predicted_dice is not None:
             return 1 - self.predicted_dice
         return self.segment_entropy or 0

@@ -139,6 +139,23 @@ class Assessor:
         detector = self._ood_detector
         return detector.score(ood_descriptor(detector.method, outputs)) if detector else None
 
+    def lacks(self, score: str) -> str | None:
+        """Why no row can have a score, with the remedy."""
+        fits = self.calibration.quality.values() if self.calibration else ()
+        if not self.has_confidence:
+            return "one folder of hard masks has no scores. Give probabilities, or several folders"
+        if (
+            score in ("mutual_information", "pairwise_dice")
+            and self.draws * self.views < 2
+            and not self.with_views
+        ):
+            return "it needs two passes or more. Give more passes, or choose another score"
+        if score == "predicted_dice" and not any(fit.weights for fit in fits):
+            return "no calibration predicts it. Run `uctk calibrate` first"
+        if score == "ood_score" and self._ood_detector is None:
+            return "there is no reference for it. Run `uctk calibrate` on the model first"
+        return None
+
     def _passes(self, pooled: int) -> int:
         if self.with_views:
             return pooled * self.views * self.draws

@@ -13,6 +13,11 @@ from uctk.settings.scoring import DEFAULT_REVIEW_ENTROPY
 S = TypeVar("S", bound=Scores)
 
 _MOST_DIGITS = 8
+_WITHOUT_SCORE = 1e6
+
+
+def in_words(score: str) -> str:
+    return score.replace("_", " ").replace("dice", "Dice").replace("ood", "OOD")
 
 
 def _compared(value: float, limit: float, digits: int) -> tuple[str, str]:
@@ -29,7 +34,7 @@ class ReviewRule:
     settings: ReviewSettings
     calibration: Calibration | None
     share_limits: Mapping[str, float] = field(default_factory=dict)
-    """With review_share: the lowest segment entropy that is flagged in each class."""
+    """With review_share: the best score that is flagged in each class."""
 
     def _fit(self, class_name: str) -> QualityFit | None:
         """The model's own threshold, unless the user has set another rule."""
@@ -40,11 +45,40 @@ class ReviewRule:
 
     @property
     def _limit(self) -> float:
-        return DEFAULT_REVIEW_ENTROPY if self.settings.review_above is None else self.settings.review_above
+        return DEFAULT_REVIEW_ENTROPY if self.settings.limit is None else self.settings.limit
+
+    @property
+    def _bad_side(self) -> str:
+        return "above" if self.settings.sign > 0 else "under"
+
+    @property
+    def _worst_share(self) -> str:
+        return f"the {'highest' if self.settings.sign > 0 else 'lowest'} {self.settings.share:.0%}"
+
+    def priority(self, scores: Scores) -> float | None:
+        """The score that the user chose to rank by, signed so that the worst is highest."""
+        if self.settings.review_on is None:
+            return None
+        value = getattr(scores, self.settings.score)
+        return _WITHOUT_SCORE if value is None else float(self.settings.sign * value)
 
     def entropy_limit(self, class_name: str) -> float:
         fit = self._fit(class_name)
         return self._limit if fit is None or fit.threshold is None else fit.threshold
+
+    def _past_limit(self, scores: Scores) -> str | None:
+        """Why the user's rule, or the default one, flags a row."""
+        value = getattr(scores, self.settings.score)
+        name = in_words(self.settings.score)
+        sign = self.settings.sign
+        if value is None:
+            return f"it has no {name}" if scores.area_fraction else None
+        if self.settings.share is not None:
+            if sign * value >= sign * self.share_limits.get(scores.class_name, sign * math.inf):
+                return f"{name} {value:#.3g} is in {self._worst_share}"
+        elif sign * value > sign * self._limit:
+            return f"{name} {_compared(value, self._limit, 3)[0]} is {self._bad_side} {self._limit:g}"
+        return None
 
     def _doubt(self, scores: Scores, entropy: float) -> str | None:
         """Why a mask is not accepted."""
@@ -58,12 +92,8 @@ class ReviewRule:
             if fit.accept_on == "segment_entropy" and entropy >= fit.threshold:
                 value, limit = _compared(entropy, fit.threshold, 3)
                 return f"segment entropy {value} is above {whose} {limit}"
-        elif self.settings.review_share is not None:
-            if entropy >= self.share_limits.get(scores.class_name, math.inf):
-                return f"segment entropy {entropy:.3f} is in the highest {self.settings.review_share:.0%}"
-        elif entropy > self._limit:
-            return f"segment entropy {_compared(entropy, self._limit, 3)[0]} is above {self._limit:g}"
-        return None
+            return None
+        return self._past_limit(scores)
 
     def apply(self, scores: S) -> S:
         """Fill in the status and its reason."""
@@ -78,6 +108,8 @@ class ReviewRule:
             scores.status = "review"
             reasons.append("a single hard mask has no confidence to rank it by")
         elif scores.segment_entropy is None:
+            if doubt := self._past_limit(scores):  # A score of the whole image needs no mask.
+                reasons.append(doubt)
             scores.status = "review" if reasons else "empty"
             reasons.append("nothing was found, which may be a miss")
         else:
@@ -107,7 +139,10 @@ class ReviewRule:
                 origin = f"{fit.cases} decisions on another archive"
                 return f"{rule} It was learned from {origin}, and is not certified here."
             return f"{rule} This threshold is not certified."
-        rule = f"segment entropy above {self._limit:g} nats"
-        if self.settings.review_share is not None:
-            rule = f"the highest {self.settings.review_share:.0%} in segment entropy"
+        name = in_words(self.settings.score)
+        rule = f"{name} {self._bad_side} {self._limit:g}"
+        if self.settings.share is not None:
+            rule = f"{self._worst_share} in {name}"
+        elif self.settings.score in ("segment_entropy", "image_entropy", "mutual_information"):
+            rule += " nats"
         return f"review means {rule}. This rule is not certified."

@@ -36,7 +36,9 @@ def choose_early_exit(job: Job, items: Sequence[Item], journal: Journal) -> Earl
         return early_exit
 
     obstacle = ""
-    if job.review.review_share is not None:
+    if job.review.score != "segment_entropy":
+        obstacle = f"one pass does not tell an image's {job.review.score}"
+    elif job.review.share is not None:
         obstacle = "with --review-share, no image's status is known before the end"
     elif job.runtime.adaptive and any(map(is_volume, items)):
         obstacle = "a volume's status rests on all its slices together"

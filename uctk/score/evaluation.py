@@ -84,12 +84,21 @@ def _folder(path: str) -> str:
 
 def _overlap(table: Table) -> dict[str, Any]:
     present = table["true_px"] > 0
+    has_mask = table["area_px"] > 0
     return {
         "rows": len(present),
         **{name: _mean(table[name]) for name in _MEANS},
         "dice_where_present": _mean(table["dice"][present]),
-        "missed_share": _mean(table["area_px"][present] == 0),
-        "false_alarm_share": _mean(table["area_px"][~present] > 0),
+        "missed_share": _mean(~has_mask[present]),
+        "false_alarm_share": _mean(has_mask[~present]),
+        "counts": {
+            "present": int(present.sum()),
+            "missed": int((present & ~has_mask).sum()),
+            "misplaced": int((present & has_mask & (table["dice"] == 0)).sum()),
+            "absent": int((~present).sum()),
+            "false_alarms": int((~present & has_mask).sum()),
+            "ok": int((table["status"] == "ok").sum()),
+        },
     }
 
 
@@ -119,6 +128,7 @@ def _flags(table: Table, min_dice: float) -> dict[str, Any]:
         "min_dice": min_dice,
         "accepted_share": _mean(table["status"] == "ok"),
         "bad_share_of_accepted": _mean(table["dice"][table["status"] == "ok"] < min_dice),
+        "bad_accepted": int((table["dice"][table["status"] == "ok"] < min_dice).sum()),
         "scores": scores,
         "random_aurc": _mean(1 - dice),
         "ideal_aurc": ranking.aurc(dice, dice) if len(dice) else None,
@@ -166,6 +176,8 @@ def summarise(
             by_case[key][groups[path]] += value
             by_folder[_folder(path)][key] += value
     intervals = {name: ranking.bootstrap(partial(_mean_of, table[name]), table["case"]) for name in _MEANS}
+    where_present = np.where(table["true_px"] > 0, table["dice"], np.nan)
+    intervals["dice_where_present"] = ranking.bootstrap(partial(_mean_of, where_present), table["case"])
     for key, suffix in (("image", ""), ("box", "_box")):
         intervals |= _pixel_intervals([case for case in by_case[key].values() if case.pixels.any()], suffix)
     metrics = {
@@ -188,6 +200,7 @@ def write_evaluation(
     output: Output, groups: Mapping[str, int], calibration: Calibration | None
 ) -> dict[str, Any]:
     """Gives the metrics. Their intervals are bootstrapped by `groups`, which has a number for each input."""
+    output.journal.set_note("groups", dict(groups))
     table = Table.of(output.journal.rows(), groups)
     min_dice = (calibration or CalibrateSettings()).min_dice
     metrics, pooled = summarise(table, output.journal.counts(), groups, min_dice)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -23,16 +24,18 @@ SCHEMA = (
         name BLOB PRIMARY KEY, state TEXT, stamp TEXT, touched TEXT, image_hash TEXT, label_hash TEXT,
         item TEXT, hidden INTEGER DEFAULT 0
     ) WITHOUT ROWID""",
-    "CREATE TABLE rows (name BLOB, class TEXT, entropy REAL, row TEXT, segments TEXT, counts TEXT)",
+    "CREATE TABLE rows (name BLOB, class TEXT, row TEXT, segments TEXT, counts TEXT)",
     "CREATE INDEX rows_of_input ON rows (name)",
-    "CREATE TABLE statuses (position INTEGER PRIMARY KEY, key TEXT, status TEXT, reason TEXT, doubt REAL)",
+    """CREATE TABLE statuses (
+        position INTEGER PRIMARY KEY, key TEXT, status TEXT, reason TEXT, doubt REAL, priority REAL
+    )""",
     "CREATE TABLE overrides (key TEXT PRIMARY KEY, status TEXT, reason TEXT) WITHOUT ROWID",
 )
 _SHOWN = "rows JOIN inputs USING (name) WHERE NOT hidden"
 # An override under the empty key is for each `ok` row that has none of its direct.
 _DECIDED = """
 SELECT row, image_hash, coalesce(direct.status, other.status, ruled.status) AS final,
-    coalesce(direct.reason, other.reason, ruled.reason), ruled.status
+    coalesce(direct.reason, other.reason, ruled.reason), ruled.status, priority
 FROM rows JOIN inputs USING (name) JOIN statuses AS ruled ON position = rows.rowid
 LEFT JOIN overrides AS direct ON direct.key = ruled.key
 LEFT JOIN overrides AS other ON other.key = '' AND ruled.status = 'ok'
@@ -193,10 +196,7 @@ class Journal:
                 if segment.class_name == row.class_name
             ]
             stored = map(json.dumps, (values, segments, counts))
-            self._db.execute(
-                "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)",
-                (name, row.class_name, row.segment_entropy, *stored),
-            )
+            self._db.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", (name, row.class_name, *stored))
             counts = {}  # They are the frame's, so only its first row has them.
             if row.status == "error":
                 self._failed.add(result.name)
@@ -218,14 +218,16 @@ class Journal:
 
     # Rows
 
-    def mask_count(self, class_name: str) -> int:
-        query = f"SELECT count(entropy) FROM {_SHOWN} AND class = ?"
-        return int(self._db.execute(query, (class_name,)).fetchone()[0])
-
-    def highest_entropy(self, class_name: str, rank: int) -> float:
-        """A class's segment entropy at a rank that counts from 1."""
-        query = f"SELECT entropy FROM {_SHOWN} AND class = ? ORDER BY entropy DESC LIMIT 1 OFFSET ?"
-        return float(self._db.execute(query, (class_name, rank - 1)).fetchone()[0])
+    def score_limit(self, class_name: str, score: str, sign: int, share: float) -> float | None:
+        """The best score in the worst `share` of the rows that have one. Times `sign`, higher is worse."""
+        scored = f"FROM {_SHOWN} AND class = :class AND json_extract(row, :score) IS NOT NULL"
+        values = {"class": class_name, "score": f"$.{score}", "sign": sign}
+        (count,) = self._db.execute(f"SELECT count(*) {scored}", values).fetchone()
+        if not (flagged := math.ceil(round(share * count, 9))):
+            return None
+        query = f"SELECT row {scored} ORDER BY :sign * json_extract(row, :score) DESC LIMIT 1 OFFSET :before"
+        (text,) = self._db.execute(query, values | {"before": flagged - 1}).fetchone()
+        return float(json.loads(text)[score])  # SQLite may read a number's last digit otherwise.
 
     def undecided_rows(self) -> Iterator[tuple[int, Row]]:
         """Each with its position, for `set_statuses`."""
@@ -237,8 +239,11 @@ class Journal:
     def set_statuses(self, rows: Iterable[tuple[int, Row]]) -> None:
         self._db.execute("DELETE FROM statuses")
         self._db.executemany(
-            "INSERT INTO statuses VALUES (?, ?, ?, ?, ?)",
-            ((position, row.key, row.status, json.dumps(row.reason), row.doubt) for position, row in rows),
+            "INSERT INTO statuses VALUES (?, ?, ?, ?, ?, ?)",
+            (
+                (position, row.key, row.status, json.dumps(row.reason), row.doubt, row.priority)
+                for position, row in rows
+            ),
         )
 
     def set_overrides(self, overrides: Iterable[tuple[str, Status, str]]) -> None:
@@ -257,11 +262,12 @@ class Journal:
         if worst_first:
             order = f"CASE final {_STATUS_ORDER} END, doubt DESC, {order}"
         records = self._db.execute(f"{_DECIDED} ORDER BY {order}")
-        for text, image_hash, status, reason, rule_status in records:
+        for text, image_hash, status, reason, rule_status, priority in records:
             row = Row(**json.loads(text))
             row.image_hash = image_hash
             row.status = status
             row.rule_status = rule_status
+            row.priority = priority
             row.reason = json.loads(reason)
             yield row
 

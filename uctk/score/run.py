@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import platform
 import time
 from collections import Counter
@@ -54,12 +53,15 @@ class Summary:
 
 
 def _with_share_limits(rule: ReviewRule, classes: tuple[str, ...], journal: Journal) -> ReviewRule:
-    share = rule.settings.review_share
-    if share is None:
+    settings = rule.settings
+    if settings.share is None:
         return rule
-    flagged = {name: math.ceil(round(share * journal.mask_count(name), 9)) for name in classes}
-    limits = {name: journal.highest_entropy(name, count) for name, count in flagged.items() if count}
-    return dataclasses.replace(rule, share_limits=limits)
+    limits = {
+        name: journal.score_limit(name, settings.score, settings.sign, settings.share) for name in classes
+    }
+    return dataclasses.replace(
+        rule, share_limits={name: limit for name, limit in limits.items() if limit is not None}
+    )
 
 
 def _decide_statuses(output: Output, rule: ReviewRule) -> None:
@@ -69,6 +71,7 @@ def _decide_statuses(output: Output, rule: ReviewRule) -> None:
         for position, row in output.journal.undecided_rows():
             if row.mask in output.kept:  # What was decided about the model's mask is not about this one.
                 row.mask_hash = None
+            row.priority = rule.priority(row)
             yield position, rule.apply(row)
 
     output.journal.set_statuses(decided())
@@ -136,10 +139,12 @@ def _sum_up(
     return Summary(output.root, run, status_counts.worst, status_counts.errors, metrics)
 
 
-def _check_before_starting(job: Job, listing: Listing) -> None:
+def _check_before_starting(job: Job, predictor: Predictor, listing: Listing) -> None:
     """Bad settings stop the run before OUT is touched."""
     if job.outputs.dicom_seg:
         require("highdicom", "seg", "Writing DICOM SEG")
+    if job.review.review_on and (cause := predictor.assessor.lacks(job.review.review_on)):
+        raise UctkError(f"Masks cannot be flagged on {job.review.review_on}: {cause}.")
     label_decoder(job)
     input_folders = {item.root for item in listing.items}
     mask_folders = {(item.root / mask).parent for item in listing.items for mask in item.masks}
@@ -155,7 +160,7 @@ def run_job(
     concurrent = len(items) > 1 or format_of(items[0].name) != "image"
     predictor = job.predictor(concurrent)
     patients = Patients(items, job.groups)
-    _check_before_starting(job, listing)
+    _check_before_starting(job, predictor, listing)
     stats = RunStats()
     with open_output(job.output, repair=job.outputs.overwrite) as output:
         if early_exit := choose_early_exit(job, items, output.journal):

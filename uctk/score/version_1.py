@@ -102,8 +102,8 @@ def _migrate_rows(database: sqlite3.Connection, files: OwnedFolder, name: str) -
             untouched[row.mask] = untouched.get(row.mask, True) and row.mask_hash is not None
         values = json.dumps(vars(row)), json.dumps(_rescaled(segments, row)), counts
         database.execute(
-            "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)",
-            (os.fsencode(name), row.class_name, row.segment_entropy, *values),
+            "INSERT INTO rows VALUES (?, ?, ?, ?, ?)",
+            (os.fsencode(name), row.class_name, *values),
         )
     return untouched
 

@@ -28,7 +28,7 @@ DECIDED_BY = {
 
 _AS_THEY_ARE = (
     "path", "frame", "class_name", "mask_hash", "image_hash", "status", "rule_status", "reason", "area_px",
-    "slices", "preview_slice",
+    "slices", "preview_slice", "priority",
 )  # fmt: skip
 _ROUNDED = (
     "segment_entropy", "predicted_dice", "predicted_dice_low", "predicted_dice_high", "ood_score", "dice",

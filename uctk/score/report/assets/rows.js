@@ -10,7 +10,7 @@ function readRow(values) {
   // A decision is about this very mask of this very image.
   row.key = JSON.stringify([row.path, row.frame, row.class_name, row.mask_hash, row.image_hash]);
   row.hasMask = row.status !== "error";
-  row.doubt = row.predicted_dice === null ? row.segment_entropy ?? 0 : 1 - row.predicted_dice;
+  row.doubt = row.priority ?? (row.predicted_dice === null ? row.segment_entropy ?? 0 : 1 - row.predicted_dice);
   if (row.rule_status !== null && row.hasMask) takeOutDecision(row);
   return row;
 }

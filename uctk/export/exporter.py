@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 from msgspec.structs import replace
 
+from uctk.core import int8_weights
 from uctk.core.errors import UctkError
 from uctk.core.files import PathLike
 from uctk.core.model_file import ModelFile
@@ -90,12 +91,15 @@ def exact_model(members: list[Prepared], settings: ExportSettings) -> ModelFile:
     return model
 
 
-def _reduced(exact: ModelFile, precision: Precision, images: Array | None) -> ModelFile:
+def _reduced(exact: ModelFile, settings: ExportSettings, images: Array | None) -> ModelFile:
+    precision = settings.precision
     if images is None:
-        log.info("fp16 is checked on simulated images. Give --images to check it on your own.")
+        log.info("The rounding is checked on simulated images. Give --images to check it on your own.")
         images = probe_inputs(_SIMULATED, exact.spec)
     calibrating = len(images) // 3 if precision == "int8" else 0
-    model = convert(exact, precision, images[:calibrating])
+    model = exact if precision == "fp32" else convert(exact, precision, images[:calibrating])
+    if settings.int8_weights:
+        model = ModelFile(int8_weights.pack(model.proto), model.spec)
     parity.check_structure(model)
     figures = parity.check_precision(model, exact, images[calibrating:])
     model.spec = replace(model.spec, provenance=model.spec.provenance | {"against_fp32": figures})
@@ -121,8 +125,8 @@ def build_model(sources: Any, settings: ExportSettings = ExportSettings()) -> Mo
     members = prepare(sources, settings)
     images = sample_images(settings.images, input_spec(members)) if settings.images else None
     model = exact_model(members, settings)
-    if settings.precision != "fp32":
-        model = _reduced(model, settings.precision, images)
+    if settings.precision != "fp32" or settings.int8_weights:
+        model = _reduced(model, settings, images)
     if images is not None and model.spec.draws > 1:
         model.spec = replace(model.spec, early_exit=measure_early_exit(model, model.spec.draws, images))
     _keep_batchnorm(model, members)

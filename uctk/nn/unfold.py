@@ -14,6 +14,7 @@ from onnx import numpy_helper
 from torch import Tensor, nn
 
 from uctk.core.errors import UctkError, first_line
+from uctk.core.int8_weights import unpack
 from uctk.core.model_file import ModelFile
 from uctk.core.spec import NetworkInput, Spec
 from uctk.nn import vit_head
@@ -96,7 +97,7 @@ def _stored_weights(file: ModelFile, index: int) -> dict[str, Weights]:
     """A member's initializers: by the name of the weight that they came from, then by suffix."""
     prefix = f"members.{index}.model."
     weights: dict[str, Weights] = {}
-    for tensor in file.proto.graph.initializer:
+    for tensor in unpack(file.proto).graph.initializer:
         if tensor.name.startswith(prefix):
             name = tensor.name.removeprefix(prefix)
             for pattern, replacement in _VERSION_1_NAMES:

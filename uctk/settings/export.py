@@ -27,7 +27,7 @@ PREPROCESSING = (
     *("size", "resize", "antialias", "pad", "pad_at", "clahe", "clahe_limit"),
     *("normalise", "mean", "std", "grey", "bgr", "before_resize"),
 )
-WHOLE_MODEL = ("classes", "passes", "flips", "seed", "precision")
+WHOLE_MODEL = ("classes", "passes", "flips", "seed", "precision", "int8_weights")
 """The other settings may differ between the members of an ensemble."""
 
 
@@ -38,7 +38,7 @@ class ExportSettings(Settings, frozen=True):
     headings = {
         **dict.fromkeys((*PREPROCESSING, "match"), "Preprocessing, as the network was trained"),
         **dict.fromkeys(("dropout", "dropout_sites", "dropout_at", "passes", "flips", "seed"), "Passes"),
-        **dict.fromkeys(("precision", "images"), "Precision"),
+        **dict.fromkeys(("precision", "int8_weights", "images"), "Precision"),
     }
 
     arch: Annotated[str | None, "smp architecture. Default: found from the weights."] = None
@@ -66,6 +66,7 @@ class ExportSettings(Settings, frozen=True):
     )
     seed: Annotated[Seed, "Seed of the dropout masks."] = 0
     precision: Annotated[Precision, "int8 needs --images."] = "fp32"
+    int8_weights: Annotated[bool, "Store a transformer's weights in 8 bits. The file is smaller, not faster."] = False
     images: Annotated[
         str | None, "Typical images: for --match, to calibrate int8, and to check precisions and --adaptive."
     ] = None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from uctk.core.int8_weights import unpack
 from uctk.core.model_file import ModelFile
 from uctk.core.records import Array, ModelOutputs
 from uctk.core.uncertainty import dropout_masks
@@ -72,7 +73,7 @@ class SessionConfig:
         return self.feed(np.zeros(self.shapes["image"], self.model.spec.input_type))
 
     def graph(self) -> bytes:
-        return bytes(self.pruned().SerializeToString())
+        return bytes(unpack(self.pruned()).SerializeToString())
 
     def pruned(self) -> onnx.ModelProto:
         """A copy of the model without the work that leads only to outputs that are not wanted."""

@@ -66,7 +66,9 @@ class ExportSettings(Settings, frozen=True):
     )
     seed: Annotated[Seed, "Seed of the dropout masks."] = 0
     precision: Annotated[Precision, "int8 needs --images."] = "fp32"
-    int8_weights: Annotated[bool, "Store a transformer's weights in 8 bits. The file is smaller, not faster."] = False
+    int8_weights: Annotated[
+        bool, "Store a transformer's weights in 8 bits. The file is smaller, not faster."
+    ] = False
     images: Annotated[
         str | None, "Typical images: for --match, to calibrate int8, and to check precisions and --adaptive."
     ] = None

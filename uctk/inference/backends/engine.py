@@ -10,6 +10,7 @@ from typing import Any
 
 from uctk.core.errors import UctkError, require
 from uctk.core.files import cache_folder
+from uctk.core.int8_weights import unpack
 from uctk.core.model_file import ModelFile
 from uctk.inference.backends import cache
 from uctk.inference.backends.cuda import Cuda
@@ -69,7 +70,7 @@ def _parse(trt: Any, builder: Any, model: ModelFile) -> tuple[Any, Any]:
     """The network, strongly typed so that the file decides the precision, and what owns its weights."""
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger(trt))
-    if not parser.parse(model.proto.SerializeToString()):
+    if not parser.parse(unpack(model.proto).SerializeToString()):
         logger(trt).errors += [str(parser.get_error(index)) for index in range(parser.num_errors)]
         raise failure(trt, "parse the model")
     return network, parser

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from uctk.core.errors import UctkError
 from uctk.core.files import PathLike, write_image
+from uctk.core.int8_weights import unpack
 from uctk.core.model_file import ModelFile
 from uctk.core.parallel import Progress, cores, silent
 from uctk.data.datasets.discover import discover
@@ -47,7 +48,7 @@ def _variants(model: ModelFile, settings: BenchSettings) -> dict[str, ModelFile]
         return variants
     spec = replace(model.spec, precision="fp32", calibration=None, adaptive_calibration=None)
     if "fp32" not in variants:
-        proto = to_single(without_quantisation(model.proto))
+        proto = to_single(without_quantisation(unpack(model.proto)))
         variants = {"fp32": with_split(proto, spec, spec.split.deepest if spec.split else ())} | variants
     exact = ModelFile(variants["fp32"].proto, replace(spec, split=variants["fp32"].spec.split))
     images = sample_images(settings.images, spec)[:PROBES] if settings.images else probe_inputs(PROBES, spec)

@@ -38,7 +38,6 @@ _ARITHMETIC: dict[str, Any] = {
             "ge",
         )
     },
-<<<<<<< HEAD
     "math.trunc": math.trunc,
     "math.ceil": math.ceil,
     "math.floor": math.floor,
@@ -46,10 +45,6 @@ _ARITHMETIC: dict[str, Any] = {
     "torch.sym_min": min,
     "torch.sym_int": int,
     "torch.sym_float": float,
-=======
-    "math.trunc": math.trunc, "math.ceil": math.ceil, "math.floor": math.floor,
-    "torch.sym_max": max, "torch.sym_min": min, "torch.sym_int": int, "torch.sym_float": float,
->>>>>>> dd5ce85 (Leave the fp32 graph as it is when converting it to fp16)
 }
 _FILE_OPERATORS = ("from_file", "save")
 _LITERALS = ("as_int", "as_ints", "as_float", "as_floats", "as_bool", "as_bools", "as_string", "as_strings")

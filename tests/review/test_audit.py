@@ -57,12 +57,12 @@ def finish(out, judge=is_good, **settings):
 
 def test_an_audit_leaves_a_certificate_and_its_set(out, tmp_path):
     assert "No masks are certified" in cli("audit", out, "--seed", 1)
-    assert list(table(out / "audit.csv")[0]) == ["path", "frame", "class"] and not ok_paths(out)
+    assert list(table(out / "audit.csv")[0]) == ["path", "frame", "class", "decision"] and not ok_paths(out)
     decisions = finish(out)
     record = certificate(out)
     accepted = {path for path, decision in decisions.items() if decision == "accept"}
     covered = {mask["path"] for mask in record["masks"]}
-    assert (out / "audit.csv").read_text().strip() == "path,frame,class"
+    assert (out / "audit.csv").read_text().strip() == "path,frame,class,decision"
     assert record["finished"] and record["decisions"] == len(decisions) <= 200
     assert ok_paths(out) == covered | accepted and not covered & (decisions.keys() - accepted)
     assert len(covered) > 150 and len(covered - accepted) > 30
@@ -87,6 +87,16 @@ def test_a_reviewer_may_stop_and_come_back(out):
     record = certificate(out)
     assert queue(out) == first[2:]
     assert (record["decisions"], record["skipped"], record["budget"], record["risk"]) == (2, 0, 120, 0.2)
+
+
+def test_audit_csv_can_be_filled_in_where_it_lies(out):
+    audit_results(out, settings=AuditSettings(seed=1))
+    first = queue(out)
+    filled = (out / "audit.csv").read_text().replace(",\n", ",accept\n")
+    (out / "audit.csv").write_text(filled)
+    audit_results(out, out / "audit.csv")
+    assert ok_paths(out) == set(first) and (out / "audit.judged-1.csv").read_text() == filled
+    assert queue(out) and not set(queue(out)) & set(first)
 
 
 def test_skipped_rows_count_as_bad(out):

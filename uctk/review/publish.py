@@ -81,6 +81,6 @@ def publish(results: Results, store: Store, rows: Rows, in_tables: bool = False)
             folder.write_bytes(CERTIFICATE, encode_json(record), _AUDIT_FILES)
             lines = ({"path": row.path, "frame": row.frame, "class": row.class_name} for row in waiting)
             with folder.writing(QUEUE, _AUDIT_FILES) as partial:
-                write_table(partial, ("path", "frame", "class"), lines)
+                write_table(partial, ("path", "frame", "class", "decision"), lines)
     store.mark_published(last_line)
     return record

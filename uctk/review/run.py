@@ -1,5 +1,6 @@
 """One call of `uctk audit`."""
 
+import itertools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any
 
 from uctk.core.errors import UctkError
 from uctk.core.files import PathLike
+from uctk.core.ownership import Ledger
 from uctk.review.audit import Audit
-from uctk.review.publish import publish, unchanged_rows
+from uctk.review.publish import QUEUE, publish, unchanged_rows
 from uctk.review.store import Store, login_name
 from uctk.review.tables import Intake, take_in
 from uctk.score.results import Results
@@ -35,6 +37,16 @@ def _is_an_answer(table: Path, intake: Intake, store: Store) -> bool:
     is_new = store.note(_LAST_TABLE) != saved_at
     store.set_note(_LAST_TABLE, saved_at)
     return bool(intake.taken) or (is_new and not intake.left_out)
+
+
+def _set_aside_if_filled_in(table: Path, out: Path) -> None:
+    """An audit.csv that was filled in where it lies makes way for the next."""
+    with Ledger(out) as ledger:
+        is_filled_in = ledger.state(QUEUE) == "changed" and table.samefile(out / QUEUE)
+    if is_filled_in:
+        numbered = (out / f"audit.judged-{number}.csv" for number in itertools.count(1))
+        kept = (out / QUEUE).rename(next(path for path in numbered if not path.exists()))
+        log.info("Your table is kept as %s.", kept)
 
 
 def _save_threshold(certificate: dict[str, Any], model: PathLike | None, output: Path) -> None:
@@ -73,6 +85,8 @@ def audit_results(
             audit = Audit.open(store, rows, settings)
             if decisions is not None and _is_an_answer(Path(decisions), intake, store):
                 audit.after_table(intake.taken)
+        if decisions is not None:
+            _set_aside_if_filled_in(Path(decisions), results.root)
         certificate = publish(results, store, rows, in_tables=True)
     assert certificate
     if save_model is not None:

@@ -291,12 +291,15 @@ class Model:
         outputs = run_views(run, pixels, transform, self._views, cascade=not is_slice)
         return Prediction(outputs, transform, self.assessor)
 
-    def predict(self, image: Any, spacing: tuple[float, float] | None = None) -> Prediction:
+    def predict(self, image: Any, spacing: float | tuple[float, float] | None = None) -> Prediction:
         """Segment a file, a Pillow image, or an (H, W) or (H, W, C) array or tensor. Colour is RGB.
 
-        `spacing` is the millimetres between rows and between columns of an array.
+        `spacing` is a pixel's side in mm, or its height and width. It beats what a file states.
         """
-        return self.predict_frame(*as_frame(image, spacing, self.spec.channels))
+        pixels, geometry = as_frame(image, spacing, self.spec.channels)
+        prediction = self.predict_frame(pixels, geometry)
+        prediction.pixels = pixels
+        return prediction
 
     def predict_many(self, images: Iterable[Any]) -> Iterator[Prediction]:
         """`predict` on several threads, lazily and in order. Each result comes as soon as it is ready."""

@@ -4,16 +4,20 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import cv2
 import numpy as np
 
 from uctk.core.calibration import RangeFit
+from uctk.core.errors import InputError
 from uctk.core.records import Array, ModelOutputs, Scores, Segment, Status, UInt8Array
 from uctk.core.uncertainty import UncertaintySums, argmax, binary_entropy, entropy, temper
 from uctk.data.preprocess import ResizeTransform
 from uctk.inference.quality import Assessor
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 _LENGTHS_PX = ("long_axis_px", "short_axis_px", "perimeter_px")
 _LENGTHS_MM = ("long_axis_mm", "short_axis_mm", "perimeter_mm")
@@ -167,13 +171,15 @@ def _with_ranges(segments: list[Segment], fit: RangeFit) -> Iterator[Segment]:
         yield replace(segment, range_factors=factors or None)
 
 
-@dataclass
+@dataclass(repr=False)
 class Prediction:
     """Maps are at the input's own size, and are worked out when first read."""
 
     outputs: ModelOutputs
     transform: ResizeTransform
     assessor: Assessor
+    pixels: UInt8Array | None = None
+    """The image, where `Model.predict` was given it."""
 
     @cached_property
     def mask(self) -> UInt8Array:
@@ -275,8 +281,51 @@ class Prediction:
     def status(self) -> Status:
         return self.worst.status
 
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for JSON or a row of a table: the most doubtful class's scores, and all segments."""
+        segments = [segment.to_dict() for segment in self.segments]
+        area = sum(each["area_px"] for each in segments if each["class"] == self.class_name)
+        return self.worst.to_dict() | {"area_px": area, "segments": segments}
+
+    def overlay(self, *, doubt: bool = True, truth: Any = None) -> "Image.Image":
+        """The image with each class's outline, its entropy in orange, and a true mask's outline in pink."""
+        from uctk.inference.overlay import draw_overlay
+        from uctk.metrics.arrays import as_labels
+
+        pixels = np.zeros_like(self.mask) if self.pixels is None else self.pixels
+        labels = None if truth is None else as_labels(truth, "The true mask")
+        if labels is not None and labels.shape != self.mask.shape:
+            raise InputError(f"The true mask has the shape {labels.shape}, and the image {self.mask.shape}.")
+        return draw_overlay(pixels, self.mask, self.entropy_levels if doubt else None, labels)
+
+    def _repr_png_(self) -> bytes | None:
+        """A notebook shows the overlay."""
+        return self.overlay()._repr_png_()
+
+    def __repr__(self) -> str:
+        return (
+            f"Prediction(status={self.status!r}, segment_entropy={self.segment_entropy}, "
+            f"{len(self.segments)} segment(s), shape={self.mask.shape})"
+        )
+
+    # Those of the most doubtful class. Editors complete only the names that are written out.
+    class_name: ClassVar[str]
+    reason: ClassVar[str]
+    segment_entropy: ClassVar[float | None]
+    image_entropy: ClassVar[float | None]
+    mutual_information: ClassVar[float | None]
+    soft_dice: ClassVar[float | None]
+    pairwise_dice: ClassVar[float | None]
+    predicted_dice: ClassVar[float | None]
+    predicted_dice_low: ClassVar[float | None]
+    predicted_dice_high: ClassVar[float | None]
+    ood_score: ClassVar[float | None]
+    passes: ClassVar[int | None]
+
     def __getattr__(self, name: str) -> Any:
-        """Any field of Scores, such as `segment_entropy`, is that of the most doubtful class."""
         if name in Scores.__dataclass_fields__:
             return getattr(self.worst, name)
         raise AttributeError(name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *Scores.__dataclass_fields__})

@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import ParamSpec
 
 from uctk.core.errors import UctkError
 from uctk.core.files import PathLike
@@ -26,6 +27,8 @@ from uctk.settings import (
     RuntimeSettings,
     SpacingSettings,
 )
+
+_Arguments = ParamSpec("_Arguments")
 
 
 def _list_labelled(
@@ -92,5 +95,12 @@ def score_folder(
     return run_job(job, listing, progress, partial(score_on_ray, ray) if ray else score_items)
 
 
-evaluate_folder = partial(score_folder, evaluate=True)
+def _evaluating(score: Callable[_Arguments, Summary]) -> Callable[_Arguments, Summary]:
+    """The same arguments, in a form that editors and `help` can read."""
+    evaluate = partial(score, evaluate=True)
+    evaluate.__doc__ = "Score, then compare with the true masks. It takes the arguments of `score_folder`."
+    return evaluate
+
+
+evaluate_folder = _evaluating(score_folder)
 """Score, then compare with the true masks."""

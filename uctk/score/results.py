@@ -17,7 +17,7 @@ from uctk.data.datasets.item import Item
 from uctk.score.journal import hashed, stamp
 from uctk.score.layout import JOURNAL
 from uctk.score.output import open_output
-from uctk.score.summaries import write_run_record, write_summaries
+from uctk.score.summaries import score_columns, segment_columns, write_run_record, write_summaries
 
 
 def read_mask(path: Path, classes: int) -> UInt8Array:
@@ -49,6 +49,20 @@ class Results:
         if run is None:
             raise UctkError(f"The run in {self.root} is not finished. Run its command again first.")
         return run
+
+    def scores(self) -> list[dict[str, Any]]:
+        """The rows of scores.csv as numbers, text and None, for `pandas.DataFrame`."""
+        columns = score_columns(self.run["model"]["calibrated"], self.metrics is not None)
+        ranked = (row.to_dict() | {"rank": rank} for rank, row in enumerate(self.rows, start=1))
+        return [{column: values[column] for column in columns} for values in ranked]
+
+    def segments(self) -> list[dict[str, Any]]:
+        """The same for segments.csv."""
+        columns = segment_columns(self.run["model"]["calibrated"])
+        with open_output(self.root) as output:
+            return [
+                {column: values.get(column) for column in columns} for values in output.journal.segments()
+            ]
 
     def item(self, path: str) -> Item:
         stored = self._inputs[path][1]

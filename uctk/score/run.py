@@ -29,6 +29,7 @@ from uctk.score.journal import FORMAT_VERSION, Journal
 from uctk.score.layout import SUMMARIES
 from uctk.score.output import Output, check_usable, open_output
 from uctk.score.recorder import record_results
+from uctk.score.results import Results
 from uctk.score.resume import check_same_job, pending_items
 from uctk.score.scorer import Executor, RunStats, label_decoder, score_items
 from uctk.score.summaries import write_run_record, write_summaries
@@ -50,6 +51,18 @@ class Summary:
     def counts(self) -> dict[str, int]:
         """Rows of each status."""
         return dict(self.run["counts"])
+
+    def scores(self) -> list[dict[str, Any]]:
+        """The rows of scores.csv as numbers, text and None, for `pandas.DataFrame`."""
+        return Results(self.output).scores()
+
+    def segments(self) -> list[dict[str, Any]]:
+        """The same for segments.csv."""
+        return Results(self.output).segments()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for JSON: those of run.json, with `output` and `metrics`."""
+        return {"output": str(self.output), **self.run, "metrics": self.metrics}
 
 
 def _with_share_limits(rule: ReviewRule, classes: tuple[str, ...], journal: Journal) -> ReviewRule:

@@ -75,6 +75,14 @@ def _clip_rows(rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
             yield {**clip, "path": path, "class": class_name, "mean_segment_entropy": mean}
 
 
+def score_columns(calibrated: bool, labelled: bool) -> list[str]:
+    return [*_SCORES, *(_CALIBRATED if calibrated else ()), *(_LABELLED if labelled else ())]
+
+
+def segment_columns(calibrated: bool) -> list[str]:
+    return [*_SEGMENTS, *(_RANGES if calibrated else ())]
+
+
 def _write_tables(output: Output, calibrated: bool, labelled: bool) -> StatusCounts:
     journal = output.journal
     status_counts = StatusCounts()
@@ -82,13 +90,12 @@ def _write_tables(output: Output, calibrated: bool, labelled: bool) -> StatusCou
     def ranked() -> Iterator[dict[str, Any]]:
         for rank, row in enumerate(journal.rows(worst_first=True), start=1):
             status_counts.add(row)
-            yield {**vars(row), "rank": rank, "class": row.class_name}
+            yield row.to_dict() | {"rank": rank}
 
-    columns = [*_SCORES, *(_CALIBRATED if calibrated else ()), *(_LABELLED if labelled else ())]
     with output.files.writing("scores.csv", SUMMARIES) as partial:
-        write_table(partial, columns, ranked())
+        write_table(partial, score_columns(calibrated, labelled), ranked())
     with output.files.writing("segments.csv", SUMMARIES) as partial:
-        write_table(partial, [*_SEGMENTS, *(_RANGES if calibrated else ())], journal.segments())
+        write_table(partial, segment_columns(calibrated), journal.segments())
     if status_counts.has_clips:
         with output.files.writing("clips.csv", SUMMARIES) as partial:
             write_table(partial, _CLIPS, _clip_rows(journal.rows()))

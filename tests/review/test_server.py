@@ -215,11 +215,16 @@ def test_a_picture_of_two_classes_needs_each_of_its_masks_accepted(tmp_path):
     assert mark == "corrected" and (mask == labels).all()
 
 
-def test_two_tabs_of_an_audit_get_different_rows(page):
+def test_tabs_of_an_audit_get_different_rows_and_none_that_has_changed(page, tmp_path):
     page.client.post("/token/audit", json={"seed": 0}, headers=ORIGIN)
     steps = [page.client.post(f"/token/audit/step?tab={tab}", headers=ORIGIN).json for tab in "aba"]
     first, other, again = (json.dumps(step["next"][0]) for step in steps)
     assert first == again != other
+    changed = json.loads(first)[0]
+    with (tmp_path / "in" / changed).open("ab") as file:
+        file.write(b"more")
+    step = page.client.post("/token/audit/step?tab=a", headers=ORIGIN).json
+    assert step["next"] and changed not in [path for path, *_ in step["next"]]
 
 
 def test_a_port_in_use_and_a_folder_without_results_are_explained(out, tmp_path):

@@ -82,7 +82,7 @@ class Certificate:
         sample = self.verdicts[self.audit.draws.masks :]
         if not total:
             return None
-        most = most_bad_of(total, len(sample), np.count_nonzero(sample != GOOD))
+        most = most_bad_of(total, len(sample), int(np.count_nonzero(sample != GOOD)))
         claim = f"at most {most:,} of the {total:,} empty rows are misses"
         return {
             "statement": f"At {CONFIDENCE:.0%} confidence, {claim}.",

@@ -50,7 +50,10 @@ class FrameReader:
         if index is None:
             return _OpenScan(item).load(0)
         with self._lock:
-            scan = self._open[item] = self._open.pop(item, None) or _OpenScan(item)
+            if item not in self._open:
+                self._open[item] = _OpenScan(item)
+            self._open.move_to_end(item)
+            scan = self._open[item]
             if len(self._open) > _MOST_OPEN:
                 self._open.popitem(last=False)
         return scan.load(index)

@@ -217,26 +217,30 @@ class RunSession(Session):
         with self.store.transaction():
             self._shown.pop(tab, None)
 
+    def _to_judge(self, audit: Audit, count: int) -> list[str]:
+        """What a table skipped comes first, since it counts as bad until somebody judges it."""
+        rows = self._auditable()
+        waiting = audit.draw(rows, count)
+        if changed := self.source.results.changes(waiting[:count]):
+            self._unchanged = {key: row for key, row in rows.items() if key not in changed}
+            return self._to_judge(audit, count)
+        skipped = [audit.keys[position] for position in audit.draws.skipped(audit.verdicts())]
+        return [key for key in dict.fromkeys(skipped + [row.key for row in waiting]) if key in rows]
+
     def audit_step(self, tab: str) -> dict[str, Any] | None:
         """The progress, and the rows that this tab should judge next. None before an audit is begun."""
-        if not self.store.audits():
-            return None
-        rows = self._auditable()
         with self.store.transaction():
-            audit = self._audit = Audit.current(self.store, self._audit)
-            assert audit
+            self._audit = Audit.current(self.store, self._audit)
+            if self._audit is None:
+                return None
             self._shown.pop(tab, None)
             taken = {key for key, until in self._shown.values() if time.monotonic() < until}
-            waiting = [row.key for row in audit.draw(rows, 1 + _DRAWN_AHEAD + len(taken))]
-            certificate = Certificate.of(audit, rows)
-            # What a table skipped comes first, since it counts as bad until somebody judges it.
-            skipped = [audit.keys[position] for position in audit.draws.skipped(certificate.verdicts)]
-            to_judge = [key for key in dict.fromkeys(skipped + waiting) if key in rows]
+            to_judge = self._to_judge(self._audit, 1 + _DRAWN_AHEAD + len(taken))
             free = [key for key in to_judge if key not in taken] or to_judge
             if free:
                 self._shown[tab] = free[0], time.monotonic() + _KEPT_FOR_A_TAB_SECONDS
-            progress = certificate.progress(is_over=not waiting)
+            progress = Certificate.of(self._audit, self._auditable()).progress(is_over=not free)
         return progress | {"next": [json.loads(key) for key in free[: 1 + _DRAWN_AHEAD]]}
 
     def forecast(self) -> dict[str, int] | None:
-        return self._audit and Certificate.of(self._audit, self._auditable()).forecast()
+        return Certificate.of(self._audit, self._auditable()).forecast() if self._audit else None

@@ -26,7 +26,8 @@ _PUBLISHED = "published"
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS decisions (line INTEGER PRIMARY KEY, key TEXT, decision TEXT);
 CREATE TABLE IF NOT EXISTS corrections (id INTEGER PRIMARY KEY, png BLOB);
-CREATE TABLE IF NOT EXISTS audits (number INTEGER PRIMARY KEY, population TEXT, draws TEXT);
+CREATE TABLE IF NOT EXISTS audits (number INTEGER PRIMARY KEY, draws TEXT);
+CREATE TABLE IF NOT EXISTS populations (number INTEGER PRIMARY KEY, population TEXT);
 CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, value TEXT);
 """
 
@@ -203,10 +204,10 @@ class Store:
         return dict(self._execute("SELECT number, draws FROM audits ORDER BY number"))
 
     def population(self, number: int) -> str:
-        return str(self._one("SELECT population FROM audits WHERE number = ?", number))
+        return str(self._one("SELECT population FROM populations WHERE number = ?", number))
 
     def save_audit(self, number: int, draws: str, population: str | None = None) -> None:
-        if population is None:
-            self._execute("UPDATE audits SET draws = ? WHERE number = ?", draws, number)
-        else:
-            self._execute("REPLACE INTO audits VALUES (?, ?, ?)", number, population, draws)
+        """The population is megabytes long and seldom changes, so it has a table of its own."""
+        self._execute("REPLACE INTO audits VALUES (?, ?)", number, draws)
+        if population is not None:
+            self._execute("REPLACE INTO populations VALUES (?, ?)", number, population)

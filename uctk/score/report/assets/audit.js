@@ -34,6 +34,7 @@ const audit = {
 
   async begin() {
     const settings = { risk: Number(($("risk").value / 100).toPrecision(6)), budget: Number($("budget").value) };
+    tell("Checking the files…");
     if (!await saving(() => ask("audit", {}, JSON.stringify(settings)))) return;
     await this.advance();
   },

@@ -20,14 +20,15 @@ from uctk.data.datasets.sample import sample_inputs
 from uctk.data.simulate import probe_inputs
 from uctk.export import parity
 from uctk.export.assemble import assemble, input_spec
-from uctk.export.graph.half import to_half
 from uctk.export.graph.pooling import pooled_graph
 from uctk.export.graph.rewrites import rewrite
 from uctk.export.members import Prepared
 from uctk.export.preprocessing import report_preprocessing
 from uctk.export.quantise import quantise
 from uctk.export.sources.opening import listed, open_sources
+from uctk.inference.backends.gpu import find_gpu
 from uctk.inference.early_exit import measure_early_exit
+from uctk.inference.graph.half import to_half
 from uctk.settings import ExportSettings
 
 log = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ def exact_model(members: list[Prepared], settings: ExportSettings) -> ModelFile:
 
 
 def _reduced(exact: ModelFile, settings: ExportSettings, images: Array | None) -> ModelFile:
-    precision = settings.precision
+    precision = settings.precision or "fp32"
     if images is None:
         log.info("The rounding is checked on simulated images. Give --images to check it on your own.")
         images = probe_inputs(_SIMULATED, exact.spec)
@@ -118,6 +119,17 @@ def _keep_batchnorm(model: ModelFile, members: list[Prepared]) -> None:
         model.keep_batchnorm(batchnorm_record(networks))
 
 
+def _in_precision(exact: ModelFile, settings: ExportSettings, images: Array | None) -> ModelFile:
+    if settings.precision is None and find_gpu():  # fp32 would leave its tensor cores idle.
+        try:
+            return _reduced(exact, replace(settings, precision="fp16"), images)
+        except UctkError as error:
+            log.warning("The model stays in fp32, which is slow on a GPU. %s", error)
+    if settings.precision in (None, "fp32") and not settings.int8_weights:
+        return exact
+    return _reduced(exact, settings, images)
+
+
 def build_model(sources: Any, settings: ExportSettings = ExportSettings()) -> ModelFile:
     """A model that has passed its checks, not yet written."""
     if settings.precision == "int8" and not settings.images:
@@ -125,8 +137,7 @@ def build_model(sources: Any, settings: ExportSettings = ExportSettings()) -> Mo
     members = prepare(sources, settings)
     images = sample_images(settings.images, input_spec(members)) if settings.images else None
     model = exact_model(members, settings)
-    if settings.precision != "fp32" or settings.int8_weights:
-        model = _reduced(model, settings, images)
+    model = _in_precision(model, settings, images)
     if images is not None and model.spec.draws > 1:
         model.spec = replace(model.spec, early_exit=measure_early_exit(model, model.spec.draws, images))
     _keep_batchnorm(model, members)

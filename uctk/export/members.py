@@ -12,11 +12,11 @@ from uctk.core.records import Array
 from uctk.core.spec import Member, NetworkInput, Preprocessing, Spec, imagenet_statistics
 from uctk.data.simulate import probe_inputs
 from uctk.export.graph.batching import check_operators
-from uctk.export.graph.edit import Builder, shape_of, tidy
 from uctk.export.graph.plain import PlainGraph, add_dropout, channel_mask_shape, ends_in_activation, find_maps
 from uctk.export.graph.simplify import simplify
 from uctk.export.outputs import Reading, choose_head
 from uctk.export.sources.base import Dropout, Source, Traced
+from uctk.inference.graph.edit import Builder, shape_of, tidy
 from uctk.settings import ExportSettings
 from uctk.settings.base import DEFAULT_SIZE
 

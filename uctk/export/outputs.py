@@ -9,9 +9,9 @@ from scipy import special
 
 from uctk.core.errors import UctkError, some
 from uctk.core.records import IGNORE, Array
-from uctk.export.graph.edit import Builder, shape_of, tidy
 from uctk.export.graph.plain import PlainGraph
 from uctk.export.sources.base import Size, Source, refuse_3d
+from uctk.inference.graph.edit import Builder, shape_of, tidy
 from uctk.settings import ExportSettings
 
 _USUAL_HEADS = ("out", "logits")

@@ -13,12 +13,12 @@ from uctk.core.model_file import ModelFile
 from uctk.core.records import Array
 from uctk.core.spec import Spec
 from uctk.data.simulate import probe_inputs
-from uctk.export.graph.edit import shape_of
 from uctk.export.members import Prepared, normalised
 from uctk.export.outputs import resize_planes
 from uctk.export.sources.onnx_file import compile_plain
 from uctk.inference.backends.choose import open_backend
 from uctk.inference.backends.session import SessionConfig, Stream
+from uctk.inference.graph.edit import shape_of
 from uctk.metrics.overlap import mask_agreement
 
 TOLERANCE = 1e-3

@@ -135,10 +135,11 @@ class Batcher:
             self._waiting[stage].append((image, future))
             while True:
                 with self._change:
-                    while not future.done() and (ready := self._ready_stage()) is None:
-                        self._change.wait()
                     if future.done():
                         return future.result()
+                    if (ready := self._ready_stage()) is None:
+                        self._change.wait()
+                        continue
                     stream, requests = self._take(ready)
                 self._run(ready, stream, requests)
 

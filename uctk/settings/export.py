@@ -65,7 +65,9 @@ class ExportSettings(Settings, frozen=True):
         None
     )
     seed: Annotated[Seed, "Seed of the dropout masks."] = 0
-    precision: Annotated[Precision, "int8 needs --images."] = "fp32"
+    precision: Annotated[
+        Precision | None, "int8 needs --images. Default: fp32, or with a GPU fp16 if it passes its check."
+    ] = None
     int8_weights: Annotated[
         bool, "Store a transformer's weights in 8 bits. The file is smaller, not faster."
     ] = False

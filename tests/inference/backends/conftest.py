@@ -15,7 +15,7 @@ def fake_gpu(monkeypatch, tmp_path):
 
     def build(trt, config, timings):
         builds.append(timings)
-        return serialise(config.model.proto.SerializeToString(), engine.profiles(config)), b"timings"
+        return serialise(engine.engine_graph(config.model), engine.profiles(config)), b"timings"
 
     monkeypatch.setenv("UCTK_CACHE", str(tmp_path / "engines"))
     monkeypatch.setattr(cuda, "require", lambda *_: cudart)

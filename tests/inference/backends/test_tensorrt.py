@@ -6,6 +6,7 @@ import weakref
 from functools import partial
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ import uctk
 from tests.support import cli, random_smp, small_phantom, table
 from uctk.core.model_file import ModelFile
 from uctk.data.simulate import probe_inputs
+from uctk.export import exporter
 from uctk.export.exporter import convert
 from uctk.inference.backends import choose, engine
 from uctk.inference.backends.gpu import Gpu, find_gpu
@@ -25,6 +27,7 @@ from uctk.tools.bench import sweep
 rtx = pytest.importorskip("tensorrt_rtx")
 from tests.inference.backends import fake_gpu as fake  # noqa: E402
 
+T4 = Gpu("Fake", "7.5", "580.1", 16000, 10, 1590, 5000, 40)
 IMAGE = small_phantom(1)[0]
 
 
@@ -36,7 +39,7 @@ def for_a_t4(config):
 @pytest.fixture(scope="module")
 def full_size(tmp_path_factory):
     path = tmp_path_factory.mktemp("b2") / "b2.pth"
-    torch.save(random_smp(encoder="tu-efficientnet_b2").state_dict(), path)
+    torch.save(random_smp(encoder="tu-efficientnet_b2", size=256).state_dict(), path)
     uctk.export_model(path, path.with_suffix(".onnx"), ExportSettings("unet", "tu-efficientnet_b2"))
     return path.with_suffix(".onnx")
 
@@ -57,6 +60,32 @@ def test_the_bundled_model_builds_for_a_t4():
         rtx, SessionConfig(model.file, model.draws, 8, model.config.outputs), target=for_a_t4
     )
     assert len(built) > 100_000
+
+
+def test_an_int8_engine_leaves_no_convolution_in_fp32(reduced):
+    graph = onnx.load_model_from_string(engine.engine_graph(ModelFile.read(reduced["int8"])))
+    onnx.checker.check_model(graph, full_check=True)
+    inferred = onnx.shape_inference.infer_shapes(graph).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in inferred.value_info}
+    dequantised = {node.output[0] for node in inferred.node if node.op_type == "DequantizeLinear"}
+    convs = [node for node in inferred.node if node.op_type == "Conv"]
+    others = [node for node in convs if not dequantised.issuperset(node.input[:2])]
+    assert len(others) < len(convs)
+    assert {types[node.output[0]] for node in others} == {onnx.TensorProto.FLOAT16}
+
+
+def test_an_export_is_fp16_where_there_is_a_gpu_and_it_is_safe(model, phantoms, monkeypatch):
+    exact = ModelFile.read(model)
+    images = exporter.sample_images(phantoms, exact.spec)
+    monkeypatch.setattr(exporter, "prepare", lambda *_: [])
+    monkeypatch.setattr(exporter, "exact_model", lambda *_: exact)
+    monkeypatch.setattr(exporter, "probe_inputs", lambda *_: images)
+    assert exporter.build_model(model).spec.precision == "fp32"
+    monkeypatch.setattr(exporter, "find_gpu", lambda: T4)
+    assert exporter.build_model(model).spec.precision == "fp16"
+    assert exporter.build_model(model, ExportSettings(precision="fp32")).spec.precision == "fp32"
+    monkeypatch.setattr(exporter.parity, "MIN_MASK_DICE", 1.1)
+    assert exporter.build_model(model).spec.precision == "fp32"
 
 
 def test_a_graph_that_cannot_be_parsed_gives_the_cause(model):
@@ -104,9 +133,7 @@ def test_a_folder_scores_as_on_the_cpu_and_all_memory_comes_back(fake_gpu, calib
 def bench_on_gpu(monkeypatch, model):
     """The command, on a machine with a GPU and TensorRT alone."""
     for module in (bench, sweep):
-        monkeypatch.setattr(
-            module, "find_gpu", lambda: Gpu("Fake", "7.5", "580.1", 16000, 10, 1590, 5000, 40)
-        )
+        monkeypatch.setattr(module, "find_gpu", lambda: T4)
         monkeypatch.setattr(module, "installed", lambda name: name == "tensorrt")
     return ["bench", "--model", model, "--no-baselines", "--no-folder", "--seconds", 0.001]
 

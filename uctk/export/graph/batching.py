@@ -16,7 +16,8 @@ import numpy as np
 import onnx_ir as ir
 
 from uctk.core.errors import UctkError, some
-from uctk.export.graph.edit import (
+from uctk.export.graph.simplify import has_fixed_shape
+from uctk.inference.graph.edit import (
     Builder,
     array_of,
     attributes_of,
@@ -25,7 +26,6 @@ from uctk.export.graph.edit import (
     inputs_of,
     shape_of,
 )
-from uctk.export.graph.simplify import has_fixed_shape
 
 _ELEMENTWISE = """Abs Add And Cast Ceil Celu Clip Cos Div Elu Equal Erf Exp Floor Greater GreaterOrEqual
     HardSigmoid HardSwish Identity IsNaN LeakyRelu Less LessOrEqual Log Max Min Mish Mul Neg Not Or PRelu Pow

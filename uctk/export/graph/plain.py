@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from uctk.core.errors import UctkError
-from uctk.export.graph.edit import (
+from uctk.inference.graph.edit import (
     Builder,
     ancestors,
     descendants,

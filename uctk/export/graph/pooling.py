@@ -11,10 +11,10 @@ import onnx_ir as ir
 from uctk.core.spec import Spec
 from uctk.core.uncertainty import TINY
 from uctk.export.graph.batching import Batch, Batched, Varies, copy_graph
-from uctk.export.graph.edit import Builder, new_input, shape_of, tidy
 from uctk.export.graph.plain import PlainGraph
 from uctk.export.graph.simplify import IR_VERSION
 from uctk.inference.backends.session import OPSET
+from uctk.inference.graph.edit import Builder, new_input, shape_of, tidy
 
 _GRAM_CHANNELS, _GRAM_PRODUCTS = 64, 1 << 22
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16

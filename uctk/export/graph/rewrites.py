@@ -22,7 +22,8 @@ import numpy as np
 import onnx_ir as ir
 
 from uctk.core.records import Array
-from uctk.export.graph.edit import (
+from uctk.export.graph.plain import PlainGraph
+from uctk.inference.graph.edit import (
     Builder,
     attributes_of,
     descendants,
@@ -34,7 +35,6 @@ from uctk.export.graph.edit import (
     shape_of,
     tidy,
 )
-from uctk.export.graph.plain import PlainGraph
 
 _VECTOR_LANES = 16
 _FEWEST_HEAD_INPUTS = 4

@@ -10,14 +10,14 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from uctk.core.errors import UctkError, first_line
-from uctk.export.graph.edit import (
+from uctk.inference.backends.session import OPSET
+from uctk.inference.graph.edit import (
     input_array,
     inputs_of,
     replace,
     shape_of,
     tidy,
 )
-from uctk.inference.backends.session import OPSET
 
 IR_VERSION = 10
 _FOLD_LIMIT = 1 << 26

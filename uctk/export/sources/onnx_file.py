@@ -13,7 +13,10 @@ from uctk.core.errors import UctkError, first_line, some
 from uctk.core.files import sha256
 from uctk.core.records import Array
 from uctk.export.graph.batching import check_operators
-from uctk.export.graph.edit import (
+from uctk.export.graph.plain import add_dropout, channel_mask_shape
+from uctk.export.graph.simplify import at_our_opset, simplify
+from uctk.export.sources.base import Dropout, Size, Source, Traced, refuse_3d
+from uctk.inference.graph.edit import (
     Builder,
     input_array,
     inputs_of,
@@ -22,10 +25,7 @@ from uctk.export.graph.edit import (
     shape_of,
     tidy,
 )
-from uctk.export.graph.half import to_single
-from uctk.export.graph.plain import add_dropout, channel_mask_shape
-from uctk.export.graph.simplify import at_our_opset, simplify
-from uctk.export.sources.base import Dropout, Size, Source, Traced, refuse_3d
+from uctk.inference.graph.half import to_single
 from uctk.settings import ExportSettings
 
 _MOST_COLOURS = 4

@@ -66,11 +66,21 @@ def profiles(config: SessionConfig) -> list[dict[str, tuple[int, ...]]]:
     return usual if config.shapes in usual else [config.shapes]
 
 
+def engine_graph(model: ModelFile) -> bytes:
+    """An int8 file has its other layers in fp32, for CPUs. Here they get fp16, and so the tensor cores."""
+    proto = unpack(model.proto)
+    if model.spec.precision == "int8":
+        from uctk.inference.graph.half import to_half
+
+        proto = to_half(proto)
+    return bytes(proto.SerializeToString())
+
+
 def _parse(trt: Any, builder: Any, model: ModelFile) -> tuple[Any, Any]:
     """The network, strongly typed so that the file decides the precision, and what owns its weights."""
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger(trt))
-    if not parser.parse(unpack(model.proto).SerializeToString()):
+    if not parser.parse(engine_graph(model)):
         logger(trt).errors += [str(parser.get_error(index)) for index in range(parser.num_errors)]
         raise failure(trt, "parse the model")
     return network, parser

@@ -22,11 +22,11 @@ from uctk.data.datasets.discover import discover
 from uctk.data.readers.scans import format_of
 from uctk.data.simulate import phantom, probe_inputs
 from uctk.export.exporter import convert, sample_images, with_split
-from uctk.export.graph.half import to_single
 from uctk.export.quantise import without_quantisation
 from uctk.inference.backends.choose import installed
 from uctk.inference.backends.gpu import find_gpu
 from uctk.inference.backends.session import SessionConfig
+from uctk.inference.graph.half import to_single
 from uctk.score.folders import score_folder
 from uctk.settings import BenchSettings, InputSettings, RuntimeSettings
 from uctk.tools.bench.baselines import Baselines, loop_script

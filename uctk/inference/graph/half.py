@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 from onnx_ir.passes import common
 
-from uctk.export.graph.edit import Builder, ancestors, array_of, descendants, inputs_of, tidy
+from uctk.inference.graph.edit import Builder, ancestors, array_of, descendants, inputs_of, tidy
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -22,9 +22,18 @@ def _tensor_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
 
 
 def _networks(graph: ir.Graph) -> list[ir.Node]:
-    """All from a network's first layer to its last, with what rearranges their weights."""
+    """All from a network's first layer to its last, with what rearranges their weights.
+
+    In an int8 graph that ends before the first quantised layer.
+    """
     moving = descendants(graph, graph.inputs)
-    layers = [n.outputs[0] for n in graph if n.op_type in _LAYERS and not moving.issuperset(inputs_of(n))]
+    quantised = descendants(graph, [node.outputs[0] for node in graph if node.op_type == "QuantizeLinear"])
+    layers = [
+        node.outputs[0]
+        for node in graph
+        if node.op_type in _LAYERS and not moving.issuperset(inputs_of(node))
+        if node.outputs[0] not in quantised
+    ]
     leading = ancestors(graph, layers)
     inside = descendants(graph, layers) & leading
     return [

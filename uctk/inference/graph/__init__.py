@@ -1,0 +1,1 @@
+"""Changes to an ONNX graph that both export and the backends make."""

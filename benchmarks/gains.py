@@ -16,7 +16,9 @@ MIN_DICE, RISK, RESAMPLES = 0.7, 0.1, 2000
 
 def read(folder):
     """The paths, and for each its true pixels, Dice, segment entropy (inf for no mask) and whether it is ok."""
-    ordered = sorted((row for row in rows(Path(folder, "scores.csv")) if row["true_px"]), key=lambda r: r["path"])
+    ordered = sorted(
+        (row for row in rows(Path(folder, "scores.csv")) if row["true_px"]), key=lambda r: r["path"]
+    )
     values = [
         (row["true_px"], row["dice"] or 0, row["segment_entropy"] or "inf", int(row["status"] == "ok"))
         for row in ordered
@@ -54,7 +56,9 @@ def main(before_folder, after_folder, pattern="(.*)"):
     print(f"{lesions} lesion and {len(paths) - lesions} normal images of {len(by_patient)} patients\n")
     print("| | Before | After | Difference, 95% interval |\n|---|---|---|---|")
     intervals = np.nanquantile(gains, (0.025, 0.975), axis=0).T
-    for (name, old), new, (low, high) in zip(measures(before).items(), measures(after).values(), intervals, strict=True):
+    for (name, old), new, (low, high) in zip(
+        measures(before).items(), measures(after).values(), intervals, strict=True
+    ):
         digits = 3 if name.startswith("Dice") else 0
         print(f"| {name} | {old:.{digits}f} | {new:.{digits}f} | {low:+.{digits}f} to {high:+.{digits}f} |")
 

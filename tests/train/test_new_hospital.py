@@ -13,7 +13,6 @@ from uctk.core.errors import UctkError
 from uctk.core.files import sha256
 from uctk.core.model_file import BUNDLED, ModelFile
 from uctk.core.spec import Preprocessing
-from uctk.data.augment import strip
 from uctk.data.preprocess import ResizeTransform
 from uctk.data.readers.scan import Geometry
 from uctk.metrics.overlap import Confusion
@@ -99,19 +98,6 @@ def test_a_frozen_encoder_runs_once_for_each_copy_and_joins_an_ensemble(trained,
     pair = uctk.load(tmp_path / "pair.onnx")
     assert [member.arch for member in pair.spec.members] == ["unet", "vit_head"]
     assert pair.predict(small_phantom(601)[0]).mask.any()
-
-
-@pytest.mark.parametrize("reflect", [True, False])
-def test_a_strip_holds_all_of_the_target_or_none(reflect):
-    labels = np.zeros((64, 80), np.uint8)
-    labels[20:40, 10:26] = 1
-    rows = set()
-    for seed in range(30):
-        image, widened = strip(labels[..., None] * 200, labels, np.random.default_rng(seed), reflect)
-        assert np.count_nonzero((image[..., 0] > 100) != widened) <= 40
-        assert widened.sum() == 0 or widened.sum() >= labels.sum()
-        rows.add(int(widened.any(1).sum()))
-    assert rows == {0, 20}
 
 
 def washed_out(image):

@@ -83,41 +83,6 @@ def faint_target(image: Array, labels: Array, rng: Generator) -> tuple[Array, Ar
     return _to_uint8(image * (1 - share) + tissue * share), labels
 
 
-def _strip_beside(columns: Array, width: int) -> tuple[int, int] | None:
-    """The wider side of the labelled columns, if it is wide enough to pass for an image."""
-    margin = width // 25
-    sides = (0, columns[0] - margin), (columns[-1] + 1 + margin, width)
-    left, right = max(sides, key=lambda side: side[1] - side[0])
-    return (left, right) if right - left >= 0.3 * width else None
-
-
-def _strip_around(columns: Array, width: int, rng: Generator) -> tuple[int, int]:
-    first, last = (columns[0], columns[-1]) if columns.size else (rng.integers(width),) * 2
-    wanted = min(max(int(width * rng.uniform(0.3, 0.6)), int((last - first) * 1.2) + 2), width)
-    left = int(rng.integers(max(last + 1 - wanted, 0), min(first, width - wanted) + 1))
-    return left, left + wanted
-
-
-def strip(image: Array, labels: Array, rng: Generator, reflect: bool = True) -> tuple[Array, Array]:
-    """An upright strip, widened to the whole image. One beside the target is a normal image of that scanner.
-
-    Others hold the target, so that looking like a strip says nothing.
-    """
-    height, width = labels.shape
-    columns = np.flatnonzero(labels.any(0))
-    beside = _strip_beside(columns, width) if columns.size and rng.random() < 0.6 else None
-    left, right = beside or _strip_around(columns, width, rng)
-    margin = int((width - right + left) * rng.uniform(0.3, 1))
-    before = int(rng.integers(margin + 1))
-    border = cv2.BORDER_REFLECT if reflect else cv2.BORDER_CONSTANT
-
-    def widened(pixels: Array, interpolation: int) -> Array:
-        padded = cv2.copyMakeBorder(pixels[:, left:right], 0, 0, before, margin - before, border)
-        return cv2.resize(padded, (width, height), interpolation=interpolation).reshape(pixels.shape)
-
-    return widened(image, cv2.INTER_LINEAR), widened(labels, cv2.INTER_NEAREST_EXACT)
-
-
 def brightness_contrast(image: Array, rng: Generator) -> Array:
     return _curve(image, _LEVELS * rng.uniform(0.8, 1.2) + rng.uniform(-0.15, 0.15))
 
@@ -185,7 +150,6 @@ WARPS: dict[str, dict[Warp, float]] = {
     "basic": {flip_horizontal: 0.5, flip_vertical: 0.5, elastic: 0.3},
     "scanner": {flip_horizontal: 0.5, field_of_view: 0.85, elastic: 0.2},
     "faint": {faint_target: 0.5},
-    "strips": {strip: 0.4},
 }
 EFFECTS: dict[str, dict[Effect, float]] = {
     "basic": {brightness_contrast: 0.5, noise: 0.3},
@@ -205,7 +169,7 @@ def _warps(sets: Collection[str], flips: bool) -> dict[Warp, float]:
         return warps
     # A border that is filled by reflection is a mirror image too.
     return {
-        partial(warp, reflect=False) if warp in (field_of_view, strip) else warp: chance
+        partial(field_of_view, reflect=False) if warp is field_of_view else warp: chance
         for warp, chance in warps.items()
         if warp not in (flip_horizontal, flip_vertical)
     }

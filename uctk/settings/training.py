@@ -24,7 +24,7 @@ from uctk.settings.base import (
 )
 
 Augmentations = Annotated[
-    tuple[Literal["basic", "ultrasound", "scanner", "faint", "strips", "none"], ...], "Sets of augmentations."
+    tuple[Literal["basic", "ultrasound", "scanner", "faint", "none"], ...], "Sets of augmentations."
 ]
 Keep = Annotated[Literal["last", "best"], "The epoch whose weights are kept. `best` flatters validation."]
 BufferSize = Annotated[

@@ -4,7 +4,6 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -17,24 +16,12 @@ from uctk.nn.checkpoint import Checkpoint
 from uctk.nn.device import pick_device
 from uctk.nn.network import Network, build_smp
 from uctk.settings import TrainSettings
-from uctk.train.batches import augmented
 from uctk.train.dataset import Dataset
 from uctk.train.loop import Objective, Supervised
-from uctk.train.losses import shows_a_class
 from uctk.train.members import Start
 from uctk.train.origin import inherited_member, load_inherited, make_trainable
 
 _RAREST = -7  # log odds
-_SAMPLED_FRAMES = 256
-
-
-def _share_shown(data: Dataset, settings: TrainSettings) -> float:
-    """Of the frames that training draws, those that show any class."""
-    if "strips" not in settings.augment:
-        return float(data.present.any(1).mean())
-    sample = data.frames[np.linspace(0, len(data.frames) - 1, _SAMPLED_FRAMES).astype(int)]
-    labels = augmented(sample, settings, np.random.default_rng(settings.seed))[:, -1]
-    return float(shows_a_class(torch.from_numpy(labels)).float().mean())
 
 
 def describe(data: Dataset, settings: TrainSettings) -> Spec:
@@ -47,7 +34,7 @@ def describe(data: Dataset, settings: TrainSettings) -> Spec:
     if settings.decoder_channels:
         options["decoder_channels"] = list(settings.decoder_channels)
     if settings.gate:
-        if classes > 1 or _share_shown(data, settings) == 1:
+        if classes > 1 or data.present.all():
             raise UctkError("A presence head (--gate) needs one class, and some images that do not show it.")
         options["aux_params"] = {"classes": 1, "pooling": "max", "dropout": 0}
     logits = 1 if classes == 1 else classes + 1
@@ -99,7 +86,7 @@ def _load_encoder(encoder: Any, path: Path) -> None:
 
 
 def objective(spec: Spec, settings: TrainSettings, data: Dataset) -> Supervised:
-    supervised = Supervised(settings, len(spec.classes) + 1, _share_shown(data, settings))
+    supervised = Supervised(settings, len(spec.classes) + 1, float(data.present.any(1).mean()))
     if not settings.teacher:
         return supervised
     teacher_spec, teachers = checkpoint.load_trained(Path(settings.teacher))

@@ -15,7 +15,7 @@ MIN_DICE, RISK, RESAMPLES = 0.7, 0.1, 2000
 
 
 def read(folder):
-    """The paths, and for each its true pixels, Dice, segment entropy (inf for no mask) and whether it is ok."""
+    """The paths, and for each: true pixels, Dice, segment entropy (inf for no mask), whether it is ok."""
     ordered = sorted(
         (row for row in rows(Path(folder, "scores.csv")) if row["true_px"]), key=lambda r: r["path"]
     )

@@ -18,7 +18,7 @@ from uctk.data.readers.scan import Geometry
 from uctk.metrics.overlap import Confusion
 from uctk.nn.checkpoint import load_trained
 from uctk.nn.vit_head import TokenEncoder
-from uctk.settings import AdaptSettings, TrainSettings
+from uctk.settings import GroupSettings, TrainSettings
 from uctk.train import members
 from uctk.train.origin import input_settings_of
 
@@ -135,9 +135,9 @@ def test_without_labels_a_model_learns_another_scanner(calibrated, archive, tmp_
         uctk.adapt_without_labels(tmp_path, archive, tmp_path)
 
 
-def test_without_labels_bad_requests_are_refused(model, archive, phantoms, tmp_path):
-    with pytest.raises(UctkError, match="does not take --epochs"):
-        uctk.adapt_without_labels(model, archive, tmp_path / "run", AdaptSettings(epochs=3))
-    with pytest.raises(UctkError, match="12 usable image"):
-        uctk.adapt_without_labels(model, phantoms, tmp_path / "run")
+def test_without_labels_too_few_images_or_patients_are_refused(model, archive, tmp_path):
+    with pytest.raises(UctkError, match="5 usable image"):
+        uctk.adapt_without_labels(model, write_phantoms(tmp_path / "few", range(5)), tmp_path / "run")
+    with pytest.raises(UctkError, match="none can be held out"):
+        uctk.adapt_without_labels(model, archive, tmp_path / "run", groups=GroupSettings(group_pattern="(p)"))
     assert not (tmp_path / "run").exists()

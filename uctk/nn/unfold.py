@@ -74,11 +74,9 @@ def _plain_kernel(upsampled: Tensor) -> Tensor:
 
 def _joined(parts: Weights, shape: torch.Size) -> Tensor:
     """One weight from what the rewrites made of it. The keys are what they added to its name."""
-    pieces = []
+    pieces: list[tuple[int, Tensor]] = []
     for suffix, part in parts.items():
         steps = suffix.split(":")[1:]
-        if "T" in steps:
-            part = part.T
         if "blocked" in steps:
             part = part[: len(part) // (part.shape[2] - shape[2] + 1) ** 2, :, : shape[2], : shape[3]]
         if "up" in steps:

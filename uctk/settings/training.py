@@ -191,7 +191,7 @@ class AdaptSettings(FitSettings, frozen=True):
     passes: Annotated[Passes, "Dropout passes behind each entropy."] = DEFAULT_PASSES
     old_data: Annotated[tuple[str, ...], "The folders of earlier tasks' data, if they have moved."] = ()
     no_labels: Annotated[bool, "Fit the model to images that have no masks."] = False
-    steps: Annotated[Annotated[int, Meta(ge=0)], "Training steps on the model's own masks."] = 60
+    steps: Annotated[Annotated[int, Meta(ge=0)], "The most training steps on the model's own masks."] = 60
 
     @property
     def terms(self) -> Terms:

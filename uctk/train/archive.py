@@ -26,7 +26,7 @@ from uctk.train.dataset import named_from
 
 log = logging.getLogger(__name__)
 
-_MOST_FRAMES, _FEWEST_FRAMES = 240, 20
+_MOST_FRAMES, _FEWEST_FRAMES = 240, 10
 _MOST_READ_OF_A_FILE = 300
 
 

@@ -32,14 +32,14 @@ def _autocast(network: Network, mixed_precision: bool) -> torch.autocast:
 
 
 @torch.no_grad()
-def move_statistics(network: Network, images: Array, settings: FitSettings) -> None:
-    """Give the encoder's BatchNorm layers the statistics of (N, C, h, w) images.
+def move_statistics(network: Network, images: Array, settings: FitSettings) -> int:
+    """Give the encoder's BatchNorm layers the statistics of (N, C, h, w) images, and count them.
 
     The decoder's stay. They follow how much of an image is lesion, which says nothing of the scanner.
     """
     norms = [module for module in network.model.encoder.modules() if isinstance(module, nn.BatchNorm2d)]
     if not norms:
-        return
+        return 0
     momenta = [norm.momentum for norm in norms]
     network.eval()
     for norm in norms:
@@ -51,6 +51,7 @@ def move_statistics(network: Network, images: Array, settings: FitSettings) -> N
             network(torch.from_numpy(batch).to(network.mean.device))
     for norm, momentum in zip(norms, momenta, strict=True):
         norm.eval().momentum = momentum
+    return len(norms)
 
 
 @dataclass(frozen=True)

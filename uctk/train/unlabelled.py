@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -48,8 +49,8 @@ from uctk.train.tasks import Lineage
 log = logging.getLogger(__name__)
 
 _USED_SETTINGS = {
-    *("no_labels", "steps", "learning_rate", "encoder_rate", "weight_decay", "loss", "flips"),
-    *("validation", "split", "seed", "device", "mixed_precision"),
+    *("no_labels", "steps", "epochs", "learning_rate", "encoder_rate", "weight_decay", "loss"),
+    *("flips", "validation", "split", "seed", "device", "mixed_precision"),
 }
 _RATE_SHARE = 1 / 3  # Of the rate for true labels.
 _BATCH = 4
@@ -71,13 +72,13 @@ class Movement:
     segment_entropy_after: float | None
 
 
-def _check_settings(settings: AdaptSettings) -> None:
+def _warn_of_unused(settings: AdaptSettings) -> None:
     default = AdaptSettings()
     changed = [
         name for name in settings.__struct_fields__ if getattr(settings, name) != getattr(default, name)
     ]
     if unused := [f"--{name.replace('_', '-')}" for name in changed if name not in _USED_SETTINGS]:
-        raise UctkError(f"--no-labels does not take {', '.join(unused)}. Its length is set with --steps.")
+        log.warning("%s has no effect with --no-labels.", ", ".join(unused))
 
 
 def _held_out(frames: Sequence[ArchiveFrame], groups: Array, settings: AdaptSettings) -> Array:
@@ -117,9 +118,8 @@ def _self_train(
         balance=False,
     )
     torch.manual_seed(settings.seed)
-    rows = np.resize(
-        np.random.default_rng(settings.seed).permutation(len(data.frames)), settings.steps * _BATCH
-    )
+    steps = min(settings.steps, math.ceil(settings.epochs * len(data.frames) / _BATCH))
+    rows = np.resize(np.random.default_rng(settings.seed).permutation(len(data.frames)), steps * _BATCH)
     trainer = Trainer(network, SelfTraining(fit, len(spec.classes) + 1, spec.dropout), fit)
     if not np.isfinite(trainer.epoch(Batches(data, rows, fit, settings.seed), 0, progress)):
         raise UctkError("The loss is no longer finite. Lower the learning rate.")
@@ -131,24 +131,27 @@ def _fit(
 ) -> list[ArchiveFrame]:
     """In place. Gives the frames whose masks it learned from."""
     images = np.stack([frame.image for frame in frames])
+    moved_layers = 0
     for network in model.networks:
         if unmeasured_batchnorms(network.model.encoder):
             log.warning("This model file kept no BatchNorm statistics. Export it again for the whole gain.")
         else:
-            move_statistics(network, images, settings)
-    if not settings.steps:
-        return []
-    labels = confident_labels(model, images, progress)
-    if sum(mask.any() for mask in labels.values()) < _FEWEST_MASKS:
+            moved_layers += move_statistics(network, images, settings)
+    labels = confident_labels(model, images, progress) if settings.steps else {}
+    if sum(mask.any() for mask in labels.values()) >= _FEWEST_MASKS:
+        taught = [frames[row] for row in labels]
+        data = _as_dataset(taught, list(labels.values()), model.spec)
+        for network in model.networks:
+            _self_train(network, data, model.spec, settings, progress)
+        return taught
+    if not moved_layers:
         raise UctkError(
-            f"The model finds too little in these {len(frames)} images to learn from its own masks. "
-            "Label some of them, and run `uctk adapt` without --no-labels."
+            "This model can learn only from its own masks, and it has too few on these images or --steps "
+            "is 0. Label some of them, and run `uctk adapt` without --no-labels."
         )
-    taught = [frames[row] for row in labels]
-    data = _as_dataset(taught, list(labels.values()), model.spec)
-    for network in model.networks:
-        _self_train(network, data, model.spec, settings, progress)
-    return taught
+    if settings.steps:
+        log.warning("The model finds too few masks to learn from, so only its statistics have changed.")
+    return []
 
 
 def _movement(frame: ArchiveFrame, before: Ensemble, after: Ensemble) -> Movement:
@@ -218,7 +221,7 @@ def adapt_without_labels(
     The new model has no calibration.
     """
     source, run = Path(source), Path(output).absolute()
-    _check_settings(settings)
+    _warn_of_unused(settings)
     check_folder(run)
     device = pick_device(settings.device)
     spec, networks = checkpoint.load_trained(source)

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,30 +16,49 @@ from uctk.data.annotations.write import write_labels
 from uctk.inference.backends.gpu import find_gpu
 
 PAGES = [ROOT / "README.md", ROOT / "export/README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NETWORK = ["--encoder", ENCODER, "--size", 64]
-TRAINING = [*NETWORK, "--encoder-weights", "none", "--decoder-channels", "16,8,8,8,8", "--epochs", 1]
-# Added to a command, so that it takes seconds. Of an option that is given twice, the last counts.
-SMALLER = {
-    "export unet.pth": NETWORK,
-    "train": [*TRAINING, "--no-flips"],
-    "adapt": ["--epochs", 1, "--no-flips"],
-    "annotate retrain": [*TRAINING, "--no-flips"],
-    "annotate propose": ["--size", 3],
-    "bench": ["--no-baselines", "--no-folder", "--seconds", 0.01],
+TUTORIAL = ROOT / "docs/tutorial.md"
+# Commands run as typed, with their real defaults. These only bound how long they train or time, and keep
+# training from a download. Of an option that is given twice, the last counts.
+SHORTER = {
+    "train": ["--epochs", 1, "--encoder-weights", "none"],
+    "annotate retrain": ["--epochs", 1, "--encoder-weights", "none"],
+    "adapt": ["--epochs", 1],
+    "bench": ["--seconds", 0.01],
 }
 
 
-def commands(page):
-    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    return re.findall(r"^uctk (.*)$", "\n".join(blocks), re.MULTILINE)
+def blocks(page):
+    return re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(text):
+    return re.findall(r"^uctk (.*)$", text, re.MULTILINE)
+
+
+def commands_of(page):
+    return [line for language, text in blocks(page) if language == "sh" for line in commands(text)]
+
+
+def run(line):
+    # An encoder's name describes the reader's own checkpoint, which here is a tiny one.
+    name, *arguments = shlex.split(re.sub(r"--encoder \S+", f"--encoder {ENCODER}", line), comments=True)
+    needs_gpu = name == "engine" or "tensorrt" in arguments
+    if name == "review" or (needs_gpu and find_gpu() is None):  # The server has its own tests.
+        assert main.commands[name].make_context(name, arguments).params
+        return ""
+    more = next((options for start, options in SHORTER.items() if line.startswith(start)), [])
+    said = cli(name, *arguments, *more)
+    assert said
+    return said
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory, trained):
     """What the manual takes its reader to have."""
     root = tmp_path_factory.mktemp("manual")
-    for name in ("labelled", "scans", "archive", "thyroid", "breast", "junior", "senior"):
+    for name in ("labelled", "scans", "thyroid", "breast", "junior", "senior"):
         write_phantoms(root / name, range(40, 64))
+    write_phantoms(root / "archive", range(40, 250))
     shutil.copytree(trained, root / "trained")
     shutil.copy(trained / "model.onnx", root)
     torch.save(load_file(trained / "checkpoint.safetensors"), root / "unet.pth")
@@ -46,21 +66,42 @@ def files(tmp_path_factory, trained):
     labels.images = labels.images[:12]
     write_labels(labels, root / "corrected", "cvat")
     shutil.make_archive(root / "corrected", "zip", root / "corrected")
+    model = uctk.load(root / "model.onnx")
+    for fold, power in (("fold-0", 1), ("fold-1", 1.5)):
+        (root / fold).mkdir()
+        for seed in range(40, 64):
+            np.save(
+                root / fold / f"p{seed}.npy",
+                model.predict(root / f"scans/p{seed}.png").probabilities[1] ** power,
+            )
     return root
 
 
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands_of(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_the_commands_run(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
-    if not any(line.startswith("train") for line in commands(page)):
+    if not any(line.startswith("train") for line in commands_of(page)):
         (tmp_path / "work/trained").rename("run")
-    for line in commands(page):
-        name, *arguments = shlex.split(line, comments=True)
-        if (name == "engine" or "tensorrt" in arguments) and find_gpu() is None:
-            assert main.commands[name].make_context(name, arguments).params
+    if any(re.match(r"export .* -o model.onnx", line) for line in commands_of(page)):
+        (tmp_path / "work/model.onnx").unlink()
+    for line in commands_of(page):
+        run(line)
+
+
+def test_the_tutorial_leads_to_a_certified_set(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    said = ""
+    for language, text in blocks(TUTORIAL):
+        if language == "python":
+            exec(text, {})
         else:
-            more = next((options for start, options in SMALLER.items() if line.startswith(start)), [])
-            assert cli(name, *arguments, *more)
+            said += "".join(map(run, commands(text)))
+    certified = int(re.search(r"at most 10% of these (\d+) masks would be rejected", said)[1])
+    accepted, to_fix = (uctk.read_labels(name).images for name in ("accepted", "to-fix"))
+    assert 60 <= certified <= len(accepted) and to_fix
+    assert not {image.name for image in accepted} & {image.name for image in to_fix}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -6,7 +6,7 @@ from uctk.core.privacy import disable_telemetry
 
 disable_telemetry()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The public names are listed in __init__.pyi. Each is imported on first use, so that `import uctk` is
 # quick and needs no extra.

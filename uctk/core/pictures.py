@@ -28,7 +28,7 @@ def mask_hash(mask: Array) -> str:
     return hashlib.sha256(np.packbits(mask).data).hexdigest()[:HASH_LENGTH]
 
 
-def _chunk(kind: bytes, data: bytes) -> list[bytes]:
+def _chunk(kind: bytes, data: bytes | bytearray) -> list[bytes | bytearray]:
     """In parts, so that its data is copied only once."""
     crc = isal_zlib.crc32(data, isal_zlib.crc32(kind))
     return [struct.pack(">I", len(data)), kind, data, struct.pack(">I", crc)]
@@ -53,7 +53,7 @@ def decode_png(png: bytes) -> UInt8Array | None:
     width, height = struct.unpack_from(">II", png, 16)
     most_bytes = (height + 8) * (4 * width + 2)  # An interlaced file has nearly two rows for each.
     try:
-        rows = imagecodecs.deflate_decode(_compressed_rows(png), out=np.empty(most_bytes, np.uint8))
+        rows = imagecodecs.deflate_decode(_compressed_rows(png), out=np.empty(most_bytes, np.uint8).data)
     except imagecodecs.DeflateError:
         return None
     stored = _chunk(b"IDAT", imagecodecs.deflate_encode(rows, level=0))

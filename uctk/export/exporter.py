@@ -21,7 +21,7 @@ from uctk.data.simulate import probe_inputs
 from uctk.export import parity
 from uctk.export.assemble import assemble, input_spec
 from uctk.export.graph.pooling import pooled_graph
-from uctk.export.graph.rewrites import rewrite
+from uctk.export.graph.rewrites import rewritten
 from uctk.export.members import Prepared
 from uctk.export.preprocessing import report_preprocessing
 from uctk.export.quantise import quantise
@@ -80,14 +80,10 @@ def prepare(sources: Any, settings: ExportSettings) -> list[Prepared]:
 def exact_model(members: list[Prepared], settings: ExportSettings) -> ModelFile:
     """In fp32, checked against its sources."""
     spec = assemble(members, settings)
-    references = [parity.Reference(member) for member in members]
-    graphs = [member.traced.plain for member in members]
-    for graph in graphs:
-        rewrite(graph)
-    proto, deepest = pooled_graph(spec, graphs)
+    proto, deepest = pooled_graph(spec, [rewritten(member.traced.plain) for member in members])
     model = with_split(proto, spec, deepest)
     parity.check_structure(model)
-    difference = parity.check_against_sources(model, references)
+    difference = parity.check_against_sources(model, [parity.Reference(member) for member in members])
     model.spec = replace(model.spec, provenance=spec.provenance | {"difference_from_torch": difference})
     return model
 

@@ -48,7 +48,7 @@ def _require_agreement(difference: Array) -> float:
 
 
 class Reference:
-    """A member before any rewrite, run a pass at a time. Make it before its graph is rewritten."""
+    """A member before any rewrite, run a pass at a time."""
 
     def __init__(self, prepared: Prepared) -> None:
         self._prepared = prepared

@@ -38,7 +38,7 @@ class PlainGraph:
 
     @property
     def masks(self) -> list[ir.Value]:
-        return self.graph.inputs[1:]
+        return list(self.graph.inputs)[1:]
 
     @property
     def widths(self) -> list[int]:

@@ -12,6 +12,7 @@ Channels of a shuffle are in ONNX's DCR order: row phase, column phase, channel.
 after the one that it is made from.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -286,8 +287,8 @@ def _compute_in_blocks(build: Builder, conv: _Conv) -> None:
     replace(conv.output, build("DepthToSpace", blocked, blocksize=block))
 
 
-def rewrite(plain: PlainGraph) -> None:
-    """In place."""
+def rewritten(original: PlainGraph) -> PlainGraph:
+    plain = dataclasses.replace(original, model=original.model.clone())
     graph = plain.graph
     build = Builder(graph)
     for node in list(graph):
@@ -303,3 +304,4 @@ def rewrite(plain: PlainGraph) -> None:
         if conv := _Conv.of(node):
             _compute_in_blocks(build, conv)
     tidy(graph)
+    return plain

@@ -67,7 +67,8 @@ def _resize(pixels: Array, size: tuple[int, int], steps: Preprocessing) -> Array
         return _average_pool(pixels, size)
     opencv, pillow = _FILTERS[steps.resize]
     if steps.antialias:
-        return np.dstack([Image.fromarray(plane).resize(size[::-1], pillow) for plane in _planes(pixels)])
+        resized = [Image.fromarray(plane).resize(size[::-1], pillow) for plane in _planes(pixels)]
+        return np.dstack([np.asarray(plane) for plane in resized])
     return cv2.resize(pixels, size[::-1], interpolation=opencv).reshape(*size, -1)
 
 

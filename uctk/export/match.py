@@ -138,7 +138,7 @@ class _Search:
 
     def _intensities(self, settings: ExportSettings) -> Iterator[ExportSettings]:
         typed = self._typed
-        fixed = [(None, None), ((0.0,), (1.0,)), ((0.5,), (0.5,)), ((0.0,), (1 / 255,))]
+        fixed: list[Any] = [(None, None), ((0.0,), (1.0,)), ((0.5,), (0.5,)), ((0.0,), (1 / 255,))]
         if typed.mean or typed.std or self._source.statistics:
             fixed = [(typed.mean, typed.std)]
         if typed.normalise in (None, "fixed"):

@@ -96,7 +96,7 @@ def _stored_weights(file: ModelFile, index: int) -> dict[str, Weights]:
     prefix = f"members.{index}.model."
     weights: dict[str, Weights] = {}
     for tensor in unpack(file.proto).graph.initializer:
-        if tensor.name.startswith(prefix):
+        if tensor.name.startswith(prefix) and not re.search(r":.*\.(scale|zero)$", tensor.name):  # int8's
             name = tensor.name.removeprefix(prefix)
             for pattern, replacement in _VERSION_1_NAMES:
                 name = pattern.sub(replacement, name)

@@ -121,7 +121,8 @@ class ModuleSource(Source):
         if any(weight.ndim == 5 for weight in module.parameters()):
             raise refuse_3d(name)
         check_finite(name, module)
-        source = ModuleSource(name, **({"arch": type(module).__name__, "channels": 0} | known))
+        known = {"arch": type(module).__name__, "channels": 0, **known}
+        source = ModuleSource(name, **known)
         source.module = module
         source.channels = settings.channels or source.channels or source._find_channels(settings)
         return source

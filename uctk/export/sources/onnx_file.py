@@ -84,7 +84,7 @@ class OnnxSource(Source):
         channels = channels or settings.channels
         if channels is None:
             raise UctkError(f"{path} does not say how many channels it takes. Give --channels.")
-        super().__init__(str(path), path.stem, channels, provenance={"sha256": sha256(path)})
+        super().__init__(str(path), path.name, channels, provenance={"sha256": sha256(path)})
         self.size = (height, width) if height and width else None
         self._takes_bytes = kind.elem_type == onnx.TensorProto.UINT8
         if self._takes_bytes:

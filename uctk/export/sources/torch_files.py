@@ -165,7 +165,7 @@ def _from_program(path: Path, settings: ExportSettings) -> ModuleSource:
     if len(shape) != 4:
         raise refuse_3d(str(path))
     size = tuple(shape[2:]) if all(shape[2:]) else None
-    return ModuleSource.of(str(path), module, settings, arch=path.stem, channels=shape[1] or 0, size=size)
+    return ModuleSource.of(str(path), module, settings, arch=path.name, channels=shape[1] or 0, size=size)
 
 
 def _open_file(path: Path, settings: ExportSettings) -> ModuleSource | None:

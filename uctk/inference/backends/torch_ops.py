@@ -83,14 +83,14 @@ def _conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None = None, **giv
     return y[..., rows, columns]
 
 
-def _max_pool(x: Tensor, kernel_shape: Sizes, ceil_mode: int = 0, **given: Any) -> Tensor:
+def _max_pool(x: Tensor, kernel_shape: list[int], ceil_mode: int = 0, **given: Any) -> Tensor:
     x, padding = _padded(x, kernel_shape, given, -math.inf)
     strides, dilations = given.get("strides", 1), given.get("dilations", 1)
     return functional.max_pool2d(x, kernel_shape, strides, padding, dilations, bool(ceil_mode))
 
 
 def _average_pool(
-    x: Tensor, kernel_shape: Sizes, ceil_mode: int = 0, count_include_pad: int = 0, **given: Any
+    x: Tensor, kernel_shape: list[int], ceil_mode: int = 0, count_include_pad: int = 0, **given: Any
 ) -> Tensor:
     def pool(values: Tensor) -> Tensor:
         values, padding = _padded(values, kernel_shape, given)

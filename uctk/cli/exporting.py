@@ -42,6 +42,8 @@ def export(**arguments: Any) -> None:
             "  Mask Dice against fp32 on {images} images: "
             "mean {mean_dice:.4f}, worst {worst_dice:.4f}.".format(**figures)
         )
+    if spec.region:
+        say(f"  On a CPU, all passes run only where the first leaves a doubt over {spec.region.level:g}.")
 
 
 COMMANDS = (export,)

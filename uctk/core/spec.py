@@ -103,6 +103,16 @@ class EarlyExit(Record, frozen=True):
     mask_dice: float
 
 
+class Region(Record, frozen=True):
+    """Where `draws` passes can change anything, as measured on typical images."""
+
+    draws: int
+    level: float
+    """A pixel is in doubt if the first pass gives the foreground more than this."""
+    information_factor: float
+    """Mutual information for each unit of doubt: of pixels with one pass, against sure ones with all."""
+
+
 class Spec(Record, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     members: tuple[Member, ...]
@@ -130,6 +140,8 @@ class Spec(Record, frozen=True, kw_only=True):
     early_exit: EarlyExit | None = msgspec.field(default=None, name="shortcut")
     adaptive_calibration: Calibration | None = None
     """The fit for runs that exit early."""
+    region: Region | None = None
+    """Set where passes on the doubtful part alone gave the results of passes on the whole image."""
     training_images: bytes = b""
     """Hashes of the images that it was trained on, of one width, end to end."""
     provenance: dict[str, Any] = {}

@@ -29,6 +29,7 @@ from uctk.export.sources.opening import listed, open_sources
 from uctk.inference.backends.gpu import find_gpu
 from uctk.inference.early_exit import measure_early_exit
 from uctk.inference.graph.half import to_half
+from uctk.inference.region.measure import measure_region
 from uctk.settings import ExportSettings
 
 log = logging.getLogger(__name__)
@@ -135,7 +136,11 @@ def build_model(sources: Any, settings: ExportSettings = ExportSettings()) -> Mo
     model = exact_model(members, settings)
     model = _in_precision(model, settings, images)
     if images is not None and model.spec.draws > 1:
-        model.spec = replace(model.spec, early_exit=measure_early_exit(model, model.spec.draws, images))
+        model.spec = replace(
+            model.spec,
+            early_exit=measure_early_exit(model, model.spec.draws, images),
+            region=measure_region(model, model.spec.draws, images),
+        )
     _keep_batchnorm(model, members)
     for member in members:
         report_preprocessing(member)

@@ -216,8 +216,11 @@ class Model:
             outputs = (*CORE_OUTPUTS, OOD_GRAPH_OUTPUT[reference.method]) if reference else CORE_OUTPUTS
         limits = [rule.entropy_limit(name) for name in self.spec.classes]
         can_exit = partial(can_exit_early, early_exit, limits) if early_exit else None
+        region = self.spec.region
+        if settings.dense or (region and region.draws != self.draws):
+            region = None
         self.config = SessionConfig(
-            file, self.draws, 1, outputs, concurrent, threads, plain=plain, can_exit=can_exit
+            file, self.draws, 1, outputs, concurrent, threads, plain=plain, can_exit=can_exit, region=region
         )
         self._preprocess = Preprocessor(self.spec)
         self._batcher: Batcher | None = None
@@ -321,10 +324,11 @@ def load(
     batch_size: int | None = None,
     adaptive: bool = False,
     views: bool = False,
+    dense: bool = False,
 ) -> Model:
     """Load a model file, or the bundled model, ready to predict."""
     file = ModelFile.read(path)
-    settings = RuntimeSettings(passes, backend, device, batch_size, adaptive, views)
+    settings = RuntimeSettings(passes, backend, device, batch_size, adaptive, views, dense)
     model = Model(file, settings, early_exit=decide(file, settings))
     model.start()
     return model

@@ -181,6 +181,7 @@ def _member_spec(file: ModelFile, index: int) -> Spec:
         precision="fp32",
         calibration=None,
         early_exit=None,
+        region=None,
         adaptive_calibration=None,
         training_images=file.training_images,
         provenance={key: value for key, value in record.items() if key != "sha256"},

@@ -32,6 +32,7 @@ class RuntimeSettings(Settings, frozen=True):
     views: Annotated[bool, "Also see each image zoomed and mirrored, and in two more ways if in doubt."] = (
         False
     )
+    dense: Annotated[bool, "Run all passes on the whole image, and not only on its doubtful part."] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,8 +1,10 @@
 """OpenVINO on the CPU, the default backend."""
 
 import contextlib
+import copy
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,9 +19,13 @@ from uctk.core.parallel import cores
 from uctk.core.records import Array
 from uctk.inference.backends import cache
 from uctk.inference.backends.session import CORE_OUTPUTS, MOVES, Runtime, SessionConfig, Stream
+from uctk.inference.region.graphs import Cutter
+from uctk.inference.region.links import Call
+from uctk.inference.region.passes import Part, RegionPlan, RegionStream
 
 _MOST_STREAMS = 4  # Each holds its own activations.
 _NARROW = 32
+_TRIFLE = 1e-5
 
 
 def _consumers(node: Any) -> list[Any]:
@@ -80,6 +86,26 @@ def _unsign(graph: onnx.GraphProto) -> None:
                 idle.CopyFrom(onnx.helper.make_node("Identity", idle.input[:1], idle.output))
 
 
+def _requantise(graph: onnx.GraphProto) -> None:
+    """OpenVINO runs a convolution in int8 only after a quantiser, which a graph that is given bytes lacks.
+
+    It would remove an exact one too early. One that is off by a trifle changes no byte, and goes later.
+    """
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    quantised = {node.output[0] for node in graph.node if node.op_type == "QuantizeLinear"}
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "DequantizeLinear" and node.input[0] not in quantised | stored.keys():
+            given, scale, zero = node.input
+            near_scale = numpy_helper.to_array(stored[scale]) * np.float32(1 + _TRIFLE)
+            graph.initializer.append(numpy_helper.from_array(np.array(near_scale), f"{scale}.near"))
+            node.input[0] = f"{given}.again"
+            make = onnx.helper.make_node
+            graph.node.insert(index, make("QuantizeLinear", [f"{given}.real", scale, zero], [node.input[0]]))
+            graph.node.insert(
+                index, make("DequantizeLinear", [given, f"{scale}.near", zero], [f"{given}.real"])
+            )
+
+
 def _start_from(model: Any, names: Sequence[str]) -> None:
     """Make inner tensors inputs. What led to them is then dead."""
     outputs = {
@@ -90,6 +116,11 @@ def _start_from(model: Any, names: Sequence[str]) -> None:
         for consumer in outputs[name].get_target_inputs():
             consumer.replace_source_output(given.output(0))
         model.add_parameters([given])
+
+
+@functools.cache
+def _core() -> Any:
+    return ov.Core()
 
 
 def options(config: SessionConfig, stream_count: int) -> dict[str, Any]:
@@ -106,37 +137,75 @@ def compile_graph(
     config: SessionConfig, stream_count: int, gives: Sequence[str] = (), takes: Sequence[str] = ()
 ) -> Any:
     """`gives` and `takes` are inner tensors that become further outputs and inputs."""
-    core = ov.Core()
     proto = config.pruned()
     _unsign(proto.graph)
-    model = core.read_model(proto.SerializeToString())
+    model = _core().read_model(proto.SerializeToString())
     model.reshape({name: list(shape) for name, shape in config.shapes.items()})
     model.add_outputs(list(gives))
     _start_from(model, takes)
+    return _compile(model, config, stream_count)
+
+
+def _compile(model: Any, config: SessionConfig, stream_count: int) -> Any:
     for node in model.get_ordered_ops():
         kind = node.get_type_name()
         if kind in ("Add", "Multiply") and node.get_output_partial_shape(0).is_static:
             _broadcast_in_four_dimensions(node)
         elif kind == "DepthToSpace" and config.model.spec.precision == "int8":
             _shuffle_by_rows(node)
-    return core.compile_model(model, "CPU", options(config, stream_count))
+    return _core().compile_model(model, "CPU", options(config, stream_count))
+
+
+def _cached(config: SessionConfig, stream_count: int, part: object, compile_part: Callable[[], Any]) -> Any:
+    """Loading a compiled graph takes a fraction of the time of compiling it."""
+    core, given = _core(), options(config, stream_count)
+    machine = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
+    graph = config.model.graph_hash, config.shapes, config.outputs, part
+    name = f"{cache.key(__version__, ov.__version__, machine, cores(), given, graph)}.openvino"
+    if stored := cache.read(name):
+        with contextlib.suppress(RuntimeError):
+            return core.import_model(stored, "CPU", given)
+    compiled = compile_part()
+    with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
+        cache.write(name, compiled.export_model().getbuffer())
+    return compiled
 
 
 def _cached_graph(
     config: SessionConfig, stream_count: int, gives: Sequence[str] = (), takes: Sequence[str] = ()
 ) -> Any:
-    """Loading a compiled graph takes a fraction of the time of compiling it."""
-    core, given = ov.Core(), options(config, stream_count)
-    machine = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
-    graph = config.model.graph_hash, config.shapes, config.outputs, gives, takes
-    name = f"{cache.key(__version__, ov.__version__, machine, cores(), given, graph)}.openvino"
-    if stored := cache.read(name):
-        with contextlib.suppress(RuntimeError):
-            return core.import_model(stored, "CPU", given)
-    compiled = compile_graph(config, stream_count, gives, takes)
-    with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
-        cache.write(name, compiled.export_model().getbuffer())
-    return compiled
+    compile_whole = partial(compile_graph, config, stream_count, gives, takes)
+    return _cached(config, stream_count, (gives, takes), compile_whole)
+
+
+def _call(compiled: Any) -> Call:
+    request = compiled.create_infer_request()
+    return Call(
+        [tensor.data for tensor in request.input_tensors],
+        [tensor.data for tensor in request.output_tensors],
+        partial(request.infer, share_outputs=True),
+    )
+
+
+def _region_streams(plan: RegionPlan, stream_count: int) -> list[Stream]:
+    config = plan.config
+
+    @functools.cache
+    def cutter() -> Cutter:
+        proto = copy.deepcopy(config.model.proto)
+        _unsign(proto.graph)
+        return Cutter(proto, plan.chain)
+
+    def compile_part(part: Part) -> Any:
+        proto = part(cutter())
+        _requantise(proto.graph)
+        return _compile(_core().read_model(proto.SerializeToString()), config, stream_count)
+
+    graphs = [
+        _cached(config, stream_count, (plan.key, index), partial(compile_part, part))
+        for index, part in enumerate(plan.parts())
+    ]
+    return [RegionStream(plan, [_call(compiled) for compiled in graphs]) for _ in range(stream_count)]
 
 
 def _request(compiled: Any, config: SessionConfig) -> Any:
@@ -168,6 +237,8 @@ def _run_adaptively(config: SessionConfig, first: Any, rest: Any, images: Array)
 
 
 def _streams(config: SessionConfig, stream_count: int) -> list[Stream]:
+    if plan := RegionPlan.of(config):
+        return _region_streams(plan, stream_count)
     if config.can_exit is None:
         compiled = _cached_graph(config, stream_count)
         return [partial(_run, config, _request(compiled, config)) for _ in range(stream_count)]

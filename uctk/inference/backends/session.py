@@ -13,6 +13,7 @@ import onnx
 from uctk.core.int8_weights import unpack
 from uctk.core.model_file import ModelFile
 from uctk.core.records import Array, ModelOutputs
+from uctk.core.spec import Region
 from uctk.core.uncertainty import dropout_masks
 
 OPSET = 18  # From 19 on, ONNX Runtime has moved some operators from CUDA to the CPU.
@@ -44,6 +45,8 @@ class SessionConfig:
     """Drop nothing."""
     can_exit: Callable[[Array], bool] | None = None
     """Given the probabilities of a plain pass, says whether it is enough. Only OpenVINO asks."""
+    region: Region | None = None
+    """Allows all passes but the first to leave out what is not in doubt. Only OpenVINO does so."""
 
     @cached_property
     def dropout(self) -> Array | None:

@@ -31,6 +31,8 @@ from .score.folders import score_folder as score_folder
 from .score.results import Results as Results
 from .score.run import Summary as Summary
 from .tools.bench.run import benchmark as benchmark
+from .tools.compare.run import compare_runs as compare_runs
+from .tools.groups.run import scores_by_group as scores_by_group
 from .train.pipeline import adapt_model as adapt_model
 from .train.pipeline import train_model as train_model
 from .train.unlabelled import adapt_without_labels as adapt_without_labels

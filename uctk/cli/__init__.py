@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from uctk import __version__
-from uctk.cli import calibration, exporting, labelling, machine, review, scoring, training
+from uctk.cli import calibration, comparing, exporting, labelling, machine, review, scoring, training
 from uctk.cli.console import printable, show_log
 from uctk.core.errors import UctkError
 
@@ -51,6 +51,6 @@ def main() -> None:
     show_log()
 
 
-for module in (scoring, review, exporting, training, calibration, labelling, machine):
+for module in (scoring, review, comparing, exporting, training, calibration, labelling, machine):
     for command in module.COMMANDS:
         main.add_command(command)

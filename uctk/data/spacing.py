@@ -34,11 +34,11 @@ def _parse(text: str, source: str) -> tuple[float, float]:
 
 def _from_table(items: Sequence[Item], table: Path, column: str) -> list[Item]:
     names = [item.name for item in items]
-    cells = read_by_path(table, names, column, root=items[0].root, other_rows=True)
+    cells = read_by_path(table, names, column, root=items[0].root, other_rows=True, empty_cells=True)
     if not cells:
         raise UctkError(f"{table} lists none of the inputs. Give each path from the folder of the inputs.")
     if missing := [name for name in names if name not in cells]:
-        message = "%s has no row for %d input(s), which get sizes in mm only if they state a spacing: %s."
+        message = "%s has no spacing for %d input(s), which get sizes in mm only if they state a spacing: %s."
         log.warning(message, table, len(missing), some(missing, 3))
     spacings = {name: _parse(text, f"In {table}, the `{column}` of {name}") for name, text in cells.items()}
     return [dataclasses.replace(item, spacing=spacings.get(item.name)) for item in items]

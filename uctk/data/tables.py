@@ -121,10 +121,12 @@ def read_by_path(
     column: str | None = None,
     root: Path | None = None,
     other_rows: bool = False,
+    empty_cells: bool = False,
 ) -> dict[str, str]:
     """A column's value for each listed input. `root` is the folder that the names start from.
 
-    A row that fits no input is an error, unless the table may have `other_rows`.
+    A row that fits no input is an error, unless the table may have `other_rows`. So is one with no
+    value, unless it may have `empty_cells`.
     """
     rows = read_table(path, ["path", column] if column else ["path"])
     finder = Finder(names, root)
@@ -140,6 +142,8 @@ def read_by_path(
         if len(matches[typed]) > 1:
             raise UctkError(f"{path}, line {line}: {typed!r} could be {some(sorted(matches[typed]))}.")
         if column and not value:
+            if empty_cells:
+                continue
             raise UctkError(f"{path}, line {line}: the `{column}` of {typed!r} is empty.")
         (name,) = matches[typed]
         if values.setdefault(name, value) != value:

@@ -120,10 +120,11 @@ def ece(probabilities: Any, true: Any, near_truth: bool = False) -> float | None
             f"The true mask has the label {highest}, and the probabilities end at {len(maps) - 1}."
         )
     frames = labels.reshape(-1, *np.atleast_2d(labels).shape[-2:])
-    maps = maps.reshape(len(maps), *frames.shape)
+    maps_of_frames: Array = maps.reshape(len(maps), *frames.shape).swapaxes(0, 1)
     counts = Reliability()
-    for index, frame in enumerate(frames):
-        box = bounds((frame > 0) & (frame < IGNORE), BOX_MARGIN) if near_truth else (slice(None),)
-        if box:
-            counts.update(maps[:, index, *box], frame[box])
+    for of_frame, frame in zip(maps_of_frames, frames, strict=True):
+        if not near_truth:
+            counts.update(of_frame, frame)
+        elif box := bounds((frame > 0) & (frame < IGNORE), BOX_MARGIN):
+            counts.update(of_frame[:, *box], frame[box])
     return counts.summary()["ece"]

@@ -97,7 +97,7 @@ def score_folder(
 
 def _evaluating(score: Callable[_Arguments, Summary]) -> Callable[_Arguments, Summary]:
     """The same arguments, in a form that editors and `help` can read."""
-    evaluate = partial(score, evaluate=True)
+    evaluate = partial(score, evaluate=True)  # type: ignore[arg-type]
     evaluate.__doc__ = "Score, then compare with the true masks. It takes the arguments of `score_folder`."
     return evaluate
 

@@ -41,6 +41,9 @@ LEFT JOIN overrides AS direct ON direct.key = ruled.key
 LEFT JOIN overrides AS other ON other.key = '' AND ruled.status = 'ok'
 """
 _STATUS_ORDER = " ".join(f"WHEN '{status}' THEN {place}" for place, status in enumerate(STATUSES))
+_ITEM_DEFAULTS = [
+    (each.name, each.default) for each in dataclasses.fields(Item) if each.name not in ("root", "name")
+]
 
 InputState = Literal["pending", "scored", "failed", "no image"]
 
@@ -71,11 +74,9 @@ def _other_files(item: Item) -> Iterator[str]:
 
 
 def _description(item: Item) -> str:
-    """All that is known of an input but its place."""
-    if item == Item(item.root, item.name):
-        return ""
-    values = dataclasses.astuple(item)[1:]
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:HASH_LENGTH]
+    """All that is known of an input but its place. A field that a later release adds does not change it."""
+    values = [(name, value) for name, default in _ITEM_DEFAULTS if (value := getattr(item, name)) != default]
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:HASH_LENGTH] if values else ""
 
 
 def _content_hash(paths: Iterable[str]) -> str:

@@ -1,7 +1,7 @@
 """A finished OUT, opened without its model. It holds no lock, so it may stay open while others work."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from uctk.core.files import PathLike
 from uctk.core.ownership import Ledger
 from uctk.core.records import Row, Status, UInt8Array
 from uctk.data.datasets.item import Item
+from uctk.metrics.calibration import Reliability
 from uctk.score.journal import hashed, stamp
 from uctk.score.layout import JOURNAL
 from uctk.score.output import open_output
@@ -39,6 +40,8 @@ class Results:
             journal = output.journal
             self.run: dict[str, Any] = self._finished_run(journal.note("run"))
             self.metrics: dict[str, Any] | None = journal.note("metrics")
+            self.patient_groups: dict[str, int] = journal.note("groups") or {}
+            """From `evaluate`: by path, a number that one patient's inputs and near-duplicates share."""
             self.input_folder = Path(journal.note("identity")["input folder"])
             self.rows = list(journal.rows(worst_first=True))
             """Worst first. `status` has the overrides, and `rule_status` has not."""
@@ -63,6 +66,11 @@ class Results:
             return [
                 {column: values.get(column) for column in columns} for values in output.journal.segments()
             ]
+
+    def pixel_counts(self) -> Iterator[tuple[str, dict[str, Reliability]]]:
+        """The path of each frame that was compared with the truth, and the counts behind its ECE."""
+        with open_output(self.root) as output:
+            yield from output.journal.counts()
 
     def item(self, path: str) -> Item:
         stored = self._inputs[path][1]

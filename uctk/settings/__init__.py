@@ -12,6 +12,7 @@ from uctk.settings.inputs import InputSettings as InputSettings
 from uctk.settings.patients import GroupSettings as GroupSettings
 from uctk.settings.review import AuditSettings as AuditSettings
 from uctk.settings.review import ServeSettings as ServeSettings
+from uctk.settings.scoring import BreakdownSettings as BreakdownSettings
 from uctk.settings.scoring import OutputSettings as OutputSettings
 from uctk.settings.scoring import PredictionSettings as PredictionSettings
 from uctk.settings.scoring import ReviewSettings as ReviewSettings

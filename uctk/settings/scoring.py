@@ -2,6 +2,8 @@
 
 from typing import Annotated, Literal
 
+from msgspec import Meta
+
 from uctk.core.errors import UctkError
 from uctk.settings.base import (
     LabelFormat,
@@ -119,3 +121,18 @@ class OutputSettings(Settings, frozen=True):
         super().__post_init__()
         if self.seg_keep_patient and not self.dicom_seg:
             raise UctkError("seg-keep-patient needs dicom-seg.")
+
+
+class BreakdownSettings(Settings, frozen=True):
+    heading = "Groups"
+
+    by: Annotated[
+        Annotated[tuple[str, ...], Meta(min_length=1)],
+        "folder, DICOM's scanner or month, or a column of --table. Several make a group of each combination.",
+    ] = ("folder",)
+    table: Annotated[str | None, "A table with a `path` column and the columns named in --by."] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.table and self.by == ("folder",):
+            raise UctkError("Name the table's column with --by.")

@@ -5,7 +5,7 @@ A patient's ID stays in memory. Only group numbers may be stored.
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -83,23 +83,37 @@ class Patients:
         return self._one_per_patient or self._lookup(item, None) is not None
 
 
-def join_groups(patients: Sequence[str], signatures: Array) -> Array:
-    """A number for each row. Rows share one if a chain of patients and near-duplicates joins them."""
+def _links_to_first(keys: Sequence[Hashable]) -> Array:
+    """(2, rows): each row, and the first that has its key."""
+    first_row: dict[Hashable, int] = {}
+    return np.array([range(len(keys)), [first_row.setdefault(key, row) for row, key in enumerate(keys)]], int)
+
+
+def _components(links: Sequence[Array], count: int) -> Array:
     from scipy.sparse import coo_array, csgraph  # slow to import, and scoring imports this module
 
-    count = len(patients)
-    first_row: dict[str, int] = {}
-    leaders = [first_row.setdefault(patient, row) for row, patient in enumerate(patients)]
-    links = [np.array([range(count), leaders], int)]
+    ends = np.hstack(links)
+    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(count, count))
+    return csgraph.connected_components(graph, directed=False)[1]
+
+
+def linked_groups(*groupings: Sequence[Hashable]) -> Array:
+    """A number for each row. Rows share one if a chain of equal keys, in any of the groupings, joins them."""
+    return _components([_links_to_first(keys) for keys in groupings], len(groupings[0]))
+
+
+def join_groups(patients: Sequence[str], signatures: Array) -> Array:
+    """A number for each row. Rows share one if a chain of patients and near-duplicates joins them."""
+    from scipy.sparse import coo_array, csgraph
+
+    links = [_links_to_first(patients)]
     # Each row is linked to the first of its cluster. The frames of a clip would make millions of pairs.
     for rows, similarity in similarity_blocks(signatures):
         near = coo_array(similarity > 0)
         near.resize((len(rows), len(rows)))
         cluster = csgraph.connected_components(near, directed=False)[1]
         links.append(np.stack([rows, rows[np.unique(cluster, return_index=True)[1]][cluster]]))
-    ends = np.hstack(links)
-    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(count, count))
-    return csgraph.connected_components(graph, directed=False)[1]
+    return _components(links, len(patients))
 
 
 def independent_groups(

@@ -100,6 +100,7 @@ def render(
         "certified": CERTIFIED,
         "decided_by": DECIDED_BY,
         "served": served,
+        "is_comparison": "comparison" in run,
     }
     return _template().generate(
         run=run,

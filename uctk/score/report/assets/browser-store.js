@@ -99,10 +99,13 @@ const store = {
 
   addresses({ row }) {
     const preview = `previews/${row.preview}`;
+    const scan = `${preview}.jpg`;
+    const truth = row.dice === null ? null : `${preview}.truth.png`;
+    if (facts.is_comparison) return { scan, truth, entropy: null, original: `${preview}.other.png`, mask: `${preview}.mask.png` };
     return {
-      scan: `${preview}.jpg`,
+      scan,
       entropy: isVolume(row) ? `${preview}.entropy.png` : row.entropy ?? `entropy/${row.preview}.png`,
-      truth: row.dice === null ? null : `${preview}.truth.png`,
+      truth,
       original: null,
       mask: isVolume(row) ? `${preview}.mask.png` : row.mask ?? `masks/${row.preview}.png`,
     };

@@ -27,7 +27,7 @@ function takeOutDecision(row) {
 }
 
 const rows = JSON.parse($("records").textContent).flat().map(readRow);
-rows.sort((a, b) => STATUSES.indexOf(a.status) - STATUSES.indexOf(b.status) || b.doubt - a.doubt);
+if (!facts.is_comparison) rows.sort((a, b) => STATUSES.indexOf(a.status) - STATUSES.indexOf(b.status) || b.doubt - a.doubt);
 const rowsByKey = new Map(rows.map((row) => [row.key, row]));
 
 const clips = new Map();

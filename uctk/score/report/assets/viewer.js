@@ -88,7 +88,7 @@ const viewer = {
     else describe($("about"), shot);
     for (const action of ["accept", "reject", "fix", "correct"]) button(action)?.toggleAttribute("disabled", !this.picture.images);
     button("clear").disabled = !verdictOf(shot);
-    $("original-switch").hidden = !this.picture.images?.original;
+    $("original-switch").hidden = facts.is_comparison || !this.picture.images?.original;
     $("whole").hidden = !player.node || this.mode === audit;
     const left = player.undecided.length;
     const which = left && left < player.shots.length ? `other ${left}` : `all ${player.shots.length}`;

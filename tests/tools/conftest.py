@@ -1,0 +1,1 @@
+from tests.review.browsers import chromium, open_tab, playwright  # noqa: F401

@@ -1,0 +1,1 @@
+"""Two runs on the same images: which is better, and where they disagree."""

@@ -1,0 +1,1 @@
+"""A run's scores by folder, scanner, month or a column of a table."""

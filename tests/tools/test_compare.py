@@ -9,7 +9,7 @@ from PIL import Image
 
 import uctk
 from tests.review.browsers import look, paths
-from tests.support import cli, outputs, save, table, write_volume
+from tests.support import cli, outputs, save, table, write_video, write_volume
 
 SQUARE = np.pad(np.ones((10, 10), bool), 15)
 NOTHING = np.zeros_like(SQUARE)
@@ -148,3 +148,34 @@ def test_the_page_lists_the_disagreements_with_both_outlines(runs, tmp_path, ope
     look(page)
     for layer in ("scan", "mask", "original", "truth"):
         assert page.locator("article").first.locator(f".layer.{layer} img").count() == 1
+
+
+def test_classes_are_matched_by_name_in_clips_and_failures_are_listed(tmp_path):
+    write_video(tmp_path / "in/clip.avi", [SQUARE.astype(np.uint8)] * 2)
+    write_images(tmp_path / "in", {"still": NOTHING})
+    cyst = np.roll(SQUARE, 12, 0)
+
+    def frames(*masks):
+        maps = np.stack(masks) * 0.99
+        return np.concatenate([1 - maps.sum(0, keepdims=True), maps])
+
+    for name, classes, masks in (("a", "mass,cyst", (SQUARE, cyst)), ("b", "cyst,mass", (cyst, SQUARE))):
+        maps = tmp_path / f"maps-{name}"
+        (maps / "clip").mkdir(parents=True)
+        np.save(maps / "clip/0", frames(*masks))
+        np.save(maps / "clip/1", frames(*masks) if name == "a" else frames(NOTHING, SQUARE))
+        np.save(maps / "still", frames(*masks) if name == "b" else np.zeros(3))
+        options = "--predictions", maps, "--classes", classes, "-o", tmp_path / name
+        cli("score", tmp_path / "in", *options, code=int(name == "a"))
+    uctk.compare_runs(tmp_path / "a", tmp_path / "b", tmp_path / "out")
+    rows = table(tmp_path / "out/comparison.csv")
+    listed = [(row["path"], row["frame"], row["class"], row["agreement"], row["status_a"]) for row in rows]
+    assert listed[:3] == [
+        ("clip.avi", "1", "cyst", "0", "ok"),
+        ("still.png", "", "cyst", "", "error"),
+        ("still.png", "", "mass", "", "error"),
+    ]
+    assert [row["agreement"] for row in rows[3:]] == ["1"] * 3
+    other = Image.open(tmp_path / "out/previews/clip.avi/000001.other.png")
+    assert np.array_equal(other, cyst + 2 * SQUARE)
+    assert [row["error_share"] for row in uctk.scores_by_group(tmp_path / "a").rows] == [0.5, 0.5]

@@ -1,5 +1,6 @@
 """B less A against the same truth, with intervals that resample whole patients."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -73,8 +74,9 @@ def _difference(of_a: Estimate, of_b: Estimate, cases: Array) -> dict[str, Any] 
     everyone = np.arange(cases.max() + 1)
     if (value := difference(everyone)) is None:
         return None
-    telling = [case for case in everyone[:, None] if of_a(case) is not None or of_b(case) is not None]
-    interval = ranking.bootstrap(difference, everyone) if len(telling) > 1 else None
+    with_values = (case for case in everyone[:, None] if of_a(case) is not None or of_b(case) is not None)
+    has_several = len(list(itertools.islice(with_values, 2))) > 1
+    interval = ranking.bootstrap(difference, everyone) if has_several else None
     return {"a": of_a(everyone), "b": of_b(everyone), "difference": value, "interval": interval}
 
 

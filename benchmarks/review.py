@@ -28,9 +28,9 @@ from uctk.review.store import STORE
 from uctk.settings import OutputSettings
 
 ROWS = 50_000
-KEYS = 60
+KEYS = 40
 SIZE = (856, 606)
-LOOKING_MS = 700
+LOOKING_MS = 500
 SEED = 0
 
 # The second animation frame begins once the one that holds the new mask has been drawn.

@@ -128,7 +128,8 @@ def test_an_audit_hides_the_scores_and_ends_with_a_certificate(open_tab, tmp_pat
         assert record["statement"] in page.inner_text("#audit-result")
         assert record["finished"] and record["certified"] >= 20 >= record["decisions"]
         page.get_by_role("button", name="Back to the list").click()
-        page.wait_for_function("() => rows.some(row => row.reason === facts.certified)")
+        page.locator("#summary", has_text=record["statement"]).wait_for()
+        assert "● Certified" in page.locator("main .status").all_text_contents()
 
 
 def test_a_labelling_projects_batch(open_tab, tmp_path):

@@ -1,6 +1,9 @@
 """The commands in which people judge masks: review and audit."""
 
+import gc
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +17,17 @@ if TYPE_CHECKING:
     from uctk.review.run import AuditSummary
 
 _out = click.argument("out", type=options.PATH)
+
+
+@contextmanager
+def _never_collected() -> Iterator[None]:
+    """The rows live as long as the server. Searching them for garbage would only slow it."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 @click.command()
@@ -34,7 +48,9 @@ def review(out: Path, settings: ServeSettings) -> None:
         from uctk.annotate.batches import open_batch
 
         batch = open_batch(out)
-    with ReviewServer(ProposedBatch(*batch) if batch else ScoredRun(Results(out)), settings) as server:
+    with _never_collected():
+        server = ReviewServer(ProposedBatch(*batch) if batch else ScoredRun(Results(out)), settings)
+    with server:
         say(f"Open {server.address}")
         say("Each decision is saved as it is made. Stop with Ctrl-C.")
         server.run()

@@ -83,9 +83,13 @@ class Certificate:
         if not total:
             return None
         most = most_bad_of(total, len(sample), int(np.count_nonzero(sample != GOOD)))
-        claim = f"at most {most:,} of the {total:,} empty rows are misses"
+        statement = (
+            f"At {CONFIDENCE:.0%} confidence, at most {most:,} of the {total:,} empty rows are misses."
+        )
+        if np.count_nonzero(sample != UNKNOWN) == total:
+            statement = f"All {total:,} empty row(s) were judged, with {most:,} miss(es)."
         return {
-            "statement": f"At {CONFIDENCE:.0%} confidence, {claim}.",
+            "statement": statement,
             "rows": total,
             "judged": int(np.count_nonzero(sample != UNKNOWN)),
             "misses_seen": int(np.count_nonzero(sample == BAD)),

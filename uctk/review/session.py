@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 _DRAWN_AHEAD = 3
 """So that the page can load their pictures while the reviewer looks at this one."""
+_KEPT_FOR_A_TAB = 2
+"""The mask on show and the next, so that the page need not ask before it moves on."""
 _KEPT_FOR_A_TAB_SECONDS = 120
 _ROWS_PER_QUIET_SECOND = 2000
 
@@ -144,8 +146,8 @@ class RunSession(Session):
         self._timer: threading.Timer | None = None
         self._audit: Audit | None = None
         self._unchanged: Rows | None = None
-        self._shown: dict[str, tuple[str, float]] = {}
-        """The key that each auditing tab was given, and until when it is kept for that tab."""
+        self._shown: dict[str, tuple[list[str], float]] = {}
+        """The keys that are kept for each auditing tab, and until when."""
         if not is_published(store):  # The last server was killed.
             self.decided()
 
@@ -233,12 +235,12 @@ class RunSession(Session):
             self._audit = Audit.current(self.store, self._audit)
             if self._audit is None:
                 return None
-            self._shown.pop(tab, None)
-            taken = {key for key, until in self._shown.values() if time.monotonic() < until}
+            kept, _ = self._shown.pop(tab, ([], 0))
+            taken = {key for keys, until in self._shown.values() if time.monotonic() < until for key in keys}
             to_judge = self._to_judge(self._audit, 1 + _DRAWN_AHEAD + len(taken))
             free = [key for key in to_judge if key not in taken] or to_judge
-            if free:
-                self._shown[tab] = free[0], time.monotonic() + _KEPT_FOR_A_TAB_SECONDS
+            free.sort(key=lambda key: key not in kept)
+            self._shown[tab] = free[:_KEPT_FOR_A_TAB], time.monotonic() + _KEPT_FOR_A_TAB_SECONDS
             progress = Certificate.of(self._audit, self._auditable()).progress(is_over=not free)
         return progress | {"next": [json.loads(key) for key in free[: 1 + _DRAWN_AHEAD]]}
 

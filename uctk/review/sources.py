@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -53,6 +54,8 @@ class ScoredRun:
         self.run = results.run
         self.metrics = results.metrics
         with Ledger(self.folder) as ledger:
+            if ledger.state("run.json") == "intact":  # There an audit's statement stands in for the rules.
+                self.run = json.loads((self.folder / "run.json").read_bytes())
             names = (f"figures/{path.name}" for path in (self.folder / "figures").glob("*.png"))
             self.figures = sorted(name for name in names if ledger.state(name) == "intact")
         self._frames = FrameReader()

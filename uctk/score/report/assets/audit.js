@@ -1,9 +1,11 @@
 // The viewer on the masks that the audit draws, with all that could sway the reviewer hidden.
 const FORECAST_EVERY = 10;
+const KEPT_FOR_THIS_TAB = 2; // The server gives these to no other tab.
 
 const audit = {
   tab: Math.random().toString(36).slice(2),
   progress: null,
+  upcoming: [],
   table: null, // On disk: the rows of a loaded audit.csv.
   isBusy: false,
   hasWorked: false,
@@ -44,19 +46,35 @@ const audit = {
     this.advance();
   },
 
-  async upcoming() {
-    if (!served) return this.table.filter((row) => !isDecided(row));
+  async askForRows() {
+    if (!served) {
+      this.upcoming = this.table.filter((row) => !isDecided(row));
+      return;
+    }
     this.progress = await askJson("audit/step", { tab: this.tab }, "");
     this.hasWorked ||= this.progress !== null;
     const upcoming = (this.progress?.next ?? []).map((key) => rowsByKey.get(JSON.stringify(key)));
     if (upcoming.includes(undefined)) throw new Error("the results have changed. Reload this page.");
-    return upcoming;
+    this.upcoming = upcoming;
+  },
+
+  // Once the mask is on show: the progress, and the pictures that come next.
+  async catchUp() {
+    await this.askForRows();
+    if (viewer.mode !== this) return;
+    viewer.draw();
+    viewer.loadAhead(this.upcoming.slice(1, 4));
+    this.updateForecast();
   },
 
   async advance() {
     this.isBusy = true;
     try {
-      const [row, ...later] = await this.upcoming();
+      let row = viewer.mode === this && this.upcoming.slice(0, KEPT_FOR_THIS_TAB).find((kept) => !isDecided(kept));
+      if (!row) {
+        await this.askForRows();
+        [row] = this.upcoming;
+      }
       if (!row) {
         this.offer(await this.result());
         return;
@@ -66,9 +84,10 @@ const audit = {
         $("audit-dialog").close();
         this.forecastAt = null;
       }
-      viewer.show(shotOf(row), later.slice(0, 3)).then(() => this.updateForecast());
+      await viewer.show(shotOf(row), []);
+      await this.catchUp();
     } catch (error) {
-      viewer.picture.shownAt = null; // The mask on show is decided already.
+      viewer.picture.shownAt = null; // The mask on show may be decided already.
       tell(`The audit cannot go on: ${error.message}`, true);
     } finally {
       this.isBusy = false;
@@ -90,7 +109,7 @@ const audit = {
   },
 
   async updateForecast() {
-    const step = this.progress && Math.floor(this.progress.decisions / FORECAST_EVERY);
+    const step = this.progress && `${Math.floor(this.progress.decisions / FORECAST_EVERY)} ${this.progress.certified}`;
     if (step === null || step === this.forecastAt) return;
     this.forecastAt = step;
     $("forecast").textContent = await this.forecast();
@@ -101,7 +120,7 @@ const audit = {
 
   undone(shot) {
     viewer.show(shot, []);
-    this.upcoming().then(() => viewer.draw(), () => {});
+    this.catchUp().catch(() => {}); // A server that is gone is reported with the next decision.
   },
 
   draw({ row }) {

@@ -45,6 +45,10 @@ const viewer = {
     await player.start();
     if (player !== this.player) return;
     player.loadAhead();
+    this.loadAhead(upcoming);
+  },
+
+  loadAhead(upcoming) {
     for (const next of upcoming.filter((other) => other.hasMask)) {
       this.picture.load(shotOf(next, next.slices && served ? next.preview_slice ?? 0 : null));
     }

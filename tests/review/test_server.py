@@ -132,6 +132,16 @@ def test_pictures_come_from_the_archive_at_their_true_pixels(page, tmp_path):
     assert nothing is None and (sure, unsure) == pytest.approx((0.325, 0.611), abs=0.005)
 
 
+def test_the_truth_and_the_figures_of_an_evaluation_are_served(tmp_path):
+    archives.add_ranked(tmp_path, 1)
+    save(tmp_path / "in/m000_mask.png", lesion_only() * 255)
+    uctk.evaluate_folder(tmp_path / "in", tmp_path / "out", predictions=tmp_path / "predictions")
+    with Store(tmp_path / "out") as store:
+        page = Page(tmp_path / "out", store)
+        assert (page.pixels("truth", "m000.png") == lesion_only() * 255).all()
+        assert page.client.get("/token/figures/reliability.png").data.startswith(b"\x89PNG")
+
+
 def test_frames_come_in_any_order_through_a_small_window(out, tmp_path, monkeypatch):
     monkeypatch.setattr(frames, "_WINDOW_PIXELS", 1)
     expected = frames_of(tmp_path / "in/clip.avi")[1]

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -16,11 +17,12 @@ _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by the number of channels
 _PNG_HEADER_END = 33
 _CHUNK_FRAME = 12  # Its length, kind and CRC.
+_SPARE_BYTES = 256
 _UP_FILTER = 2
 
 
 def checksum(pixels: Array) -> str:
-    return f"{isal_zlib.crc32(np.ascontiguousarray(pixels).data):08x}"
+    return f"{imagecodecs.deflate_crc32(pixels.tobytes()):08x}"
 
 
 def mask_hash(mask: Array) -> str:
@@ -30,7 +32,7 @@ def mask_hash(mask: Array) -> str:
 
 def _chunk(kind: bytes, data: bytes | bytearray) -> list[bytes | bytearray]:
     """In parts, so that its data is copied only once."""
-    crc = isal_zlib.crc32(data, isal_zlib.crc32(kind))
+    crc = imagecodecs.deflate_crc32(data, imagecodecs.deflate_crc32(kind))
     return [struct.pack(">I", len(data)), kind, data, struct.pack(">I", crc)]
 
 
@@ -52,12 +54,21 @@ def decode_png(png: bytes) -> UInt8Array | None:
     """
     width, height = struct.unpack_from(">II", png, 16)
     most_bytes = (height + 8) * (4 * width + 2)  # An interlaced file has nearly two rows for each.
+    # One buffer holds the rows and the new file. Of several, malloc would give back and fault in the pages.
+    buffer: Any = np.empty(2 * most_bytes + most_bytes // 100 + _SPARE_BYTES, np.uint8).data
+    file = buffer[most_bytes:]
     try:
-        rows = imagecodecs.deflate_decode(_compressed_rows(png), out=np.empty(most_bytes, np.uint8).data)
+        rows = imagecodecs.deflate_decode(_compressed_rows(png), out=buffer[:most_bytes])
     except imagecodecs.DeflateError:
         return None
-    stored = _chunk(b"IDAT", imagecodecs.deflate_encode(rows, level=0))
-    return imagecodecs.png_decode(b"".join([png[:_PNG_HEADER_END], *stored, *_chunk(b"IEND", b"")]))
+    start = _PNG_HEADER_END + 8
+    stored = imagecodecs.deflate_encode(rows, level=0, out=file[start:])
+    length, kind, _, crc = _chunk(b"IDAT", stored)
+    ending = b"".join([crc, *_chunk(b"IEND", b"")])
+    stop = start + len(stored)
+    file[:start] = png[:_PNG_HEADER_END] + length + kind
+    file[stop : stop + len(ending)] = ending
+    return imagecodecs.png_decode(file[: stop + len(ending)])
 
 
 def encode_png(pixels: UInt8Array, by_model: bool = False) -> bytes:

@@ -1,4 +1,5 @@
 import ctypes
+import dataclasses
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ from tests.support import cli, small_phantom, table
 from uctk.core.model_file import ModelFile
 from uctk.core.spec import EarlyExit
 from uctk.inference.backends import choose, gpu
-from uctk.inference.backends.session import OUTPUTS, Runtime
+from uctk.inference.backends.session import OUTPUTS, Runtime, SessionConfig
 from uctk.inference.early_exit import decide
 from uctk.inference.model import Model
 from uctk.settings import ReviewSettings, RuntimeSettings
@@ -40,6 +41,14 @@ def test_auto_passes_over_a_backend_whose_first_run_fails(without_cudnn, model, 
     assert "error" not in {row["status"] for row in table(tmp_path / "scores.csv")}
     with pytest.raises(uctk.UctkError, match=r"torch failed on cuda: libcudnn.*uctk doctor"):
         uctk.load(model, device="cuda")
+
+
+def test_a_gpu_is_compared_with_dense_passes_as_it_runs_them(model, monkeypatch):
+    config = SessionConfig(ModelFile.read(model), 3)
+    runtime, opened = choose.open_backend(config, "openvino", "cpu"), []
+    monkeypatch.setattr(choose, "open_backend", lambda config, *_: opened.append(config) or runtime)
+    choose.check_against_cpu(runtime, dataclasses.replace(config, region="any"))
+    assert [config.region for config in opened] == [None]
 
 
 def test_a_folder_run_sleeps_while_it_waits_and_a_loaded_model_changes_no_flag(fake_gpu, model, monkeypatch):

@@ -80,7 +80,7 @@ def check_against_cpu(runtime: Runtime, config: SessionConfig) -> None:
     images = probe_inputs(_PROBES, spec)
     batches = [images[start : start + config.batch] for start in range(0, _PROBES, config.batch)]
     results_of_streams = [[stream(batch) for batch in batches] for stream in runtime.streams]
-    single = dataclasses.replace(config, batch=1, concurrent=False)
+    single = dataclasses.replace(config, batch=1, concurrent=False, region=None)
     cpu = open_backend(single, next(filter(installed, BACKENDS["cpu"])), "cpu").streams[0]
     expected = np.concatenate([cpu(image[None])["probabilities"] for image in images])
     for results in results_of_streams:

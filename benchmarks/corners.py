@@ -18,7 +18,7 @@ import numpy as np
 from scale import run
 
 import uctk
-from uctk.core.files import write_image
+from uctk.core.pictures import write_image
 from uctk.data.annotations.read import FORMATS
 from uctk.data.annotations.records import Labelled, Labels
 from uctk.data.annotations.write import write_labels

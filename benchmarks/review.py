@@ -20,7 +20,7 @@ import numpy as np
 from playwright.sync_api import Page, sync_playwright
 
 import uctk
-from uctk.core.files import write_image
+from uctk.core.pictures import write_image
 from uctk.data.simulate import phantom
 from uctk.review.draws import Draws
 from uctk.review.ladder import GOOD, UNKNOWN

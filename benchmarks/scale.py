@@ -12,8 +12,8 @@ from pathlib import Path
 
 import cv2
 
-from uctk.core.files import write_image
 from uctk.core.parallel import Timer
+from uctk.core.pictures import write_image
 from uctk.data.simulate import phantom
 
 

@@ -2,9 +2,11 @@
 
     python benchmarks/trace_modules.py
 
-A module counts if any of its functions is called more often for five images than for two.
+A module counts if any of its functions is called more often for five images than for two. What runs once
+for a batch of rows, as in score/recorder.py, does not count.
 """
 
+import math
 import sys
 import tempfile
 import threading
@@ -12,8 +14,9 @@ from collections import Counter
 from pathlib import Path
 
 import uctk
-from uctk.core.files import write_image
+from uctk.core.pictures import write_image
 from uctk.data.simulate import phantom
+from uctk.score import recorder
 
 PACKAGE = Path(uctk.__file__).parent
 
@@ -42,6 +45,7 @@ def calls(images: int) -> Counter[tuple[str, str]]:
 
 
 def main() -> None:
+    recorder._COMMIT_SECONDS = math.inf  # One batch, however slow the machine.
     calls(2)  # It imports and compiles.
     functions: dict[str, list[str]] = {}
     for module, function in calls(5) - calls(2):

@@ -14,8 +14,6 @@ from typing import Any
 import platformdirs
 
 from uctk.core.errors import UctkError
-from uctk.core.pictures import encode_image
-from uctk.core.records import UInt8Array
 
 PathLike = str | os.PathLike[str]
 
@@ -85,10 +83,6 @@ def encode_json(value: Any) -> bytes:
 
 def write_json(path: Path, value: Any) -> None:
     write_bytes(path, encode_json(value))
-
-
-def write_image(path: Path, pixels: UInt8Array) -> None:
-    write_bytes(path, encode_image(pixels, path.suffix))
 
 
 def sha256(path: Path) -> str:

@@ -2,12 +2,14 @@
 
 import hashlib
 import struct
+from pathlib import Path
 from typing import Any
 
 import imagecodecs
 import numpy as np
 from isal import isal_zlib
 
+from uctk.core.files import write_bytes
 from uctk.core.records import Array, UInt8Array
 
 MODEL_MARK = "uctk model mask"
@@ -96,3 +98,7 @@ def encode_image(pixels: UInt8Array, suffix: str) -> bytes:
     if suffix == ".png":
         return encode_png(pixels)
     return bytes(imagecodecs.jpeg8_encode(np.ascontiguousarray(pixels), level=_JPEG_QUALITY))
+
+
+def write_image(path: Path, pixels: UInt8Array) -> None:
+    write_bytes(path, encode_image(pixels, path.suffix))

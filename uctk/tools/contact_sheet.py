@@ -6,8 +6,9 @@ import cv2
 import numpy as np
 
 from uctk.core.errors import UctkError
-from uctk.core.files import PathLike, write_image
+from uctk.core.files import PathLike
 from uctk.core.output_file import check_output, output_file
+from uctk.core.pictures import write_image
 from uctk.core.records import Array
 from uctk.data.augment import ARTEFACTS, EFFECTS, WARPS
 from uctk.data.datasets.sample import sample_frames

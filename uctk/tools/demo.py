@@ -4,8 +4,9 @@ from pathlib import Path
 
 from uctk.calibrate.run import calibrate_model
 from uctk.core.errors import UctkError
-from uctk.core.files import PathLike, write_image
+from uctk.core.files import PathLike
 from uctk.core.parallel import Progress, ordered_map, silent
+from uctk.core.pictures import write_image
 from uctk.data.simulate import phantom
 from uctk.score.folders import evaluate_folder
 from uctk.score.run import Summary

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from uctk.core.files import atomic, write_image
+from uctk.core.files import atomic
+from uctk.core.pictures import write_image
 from uctk.core.records import UInt8Array
 from uctk.data.datasets.item import Item
 from uctk.data.readers.image import is_deep_colour, open_image

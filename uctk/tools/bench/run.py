@@ -14,10 +14,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from uctk.core.errors import UctkError
-from uctk.core.files import PathLike, write_image
+from uctk.core.files import PathLike
 from uctk.core.int8_weights import unpack
 from uctk.core.model_file import ModelFile
 from uctk.core.parallel import Progress, cores, silent
+from uctk.core.pictures import write_image
 from uctk.data.datasets.discover import discover
 from uctk.data.readers.scans import format_of
 from uctk.data.simulate import phantom, probe_inputs

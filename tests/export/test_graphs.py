@@ -6,11 +6,12 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx.helper import make_node
 
 import uctk
 from tests.export.networks import write_onnx
-from tests.support import cli
+from tests.support import ENCODER, cli, random_smp
 from uctk.core.split import dependants
 from uctk.data.simulate import probe_inputs
 from uctk.export.exporter import build_model
@@ -116,6 +117,17 @@ def test_an_upsample_is_folded_only_if_it_repeats_pixels(tmp_path, coordinates, 
         (32, 8, 2, 2) if folds else (8, 8, 3, 3)
     ]
     assert_torch_agrees(model)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("arch", "encoder", "channels"), [("unet", "mit_b0", 256), ("deeplabv3", ENCODER, 96)]
+)
+def test_the_deepest_map_is_found_in_a_file_from_torchs_older_exporter(tmp_path, arch, encoder, channels):
+    network = random_smp(arch, encoder, **({"decoder_channels": 8} if arch == "deeplabv3" else {}))
+    padded = torch.nn.Sequential(torch.nn.ZeroPad2d((0, 4, 0, 4)), network)
+    torch.onnx.export(padded, (torch.zeros(1, 3, 60, 60),), tmp_path / "a.onnx", dynamo=False)
+    assert network.encoder.out_channels[-1] == channels == build_model(tmp_path / "a.onnx").spec.dropout_width
 
 
 def test_the_torch_backend_has_every_operator_that_export_takes():

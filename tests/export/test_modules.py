@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import uctk
 from tests.export.networks import unet, write_onnx
-from tests.support import cli, small_phantom
+from tests.support import cli, random_smp, small_phantom
 from uctk.core.uncertainty import dropout_masks
 from uctk.export.exporter import build_model
 from uctk.inference.model import Model
@@ -96,6 +96,13 @@ def test_a_multi_label_network_goes_one_channel_at_a_time():
     with pytest.raises(uctk.UctkError, match=r"2 sigmoid outputs.*--channel 0 to 1"):
         probabilities(model)
     np.testing.assert_allclose(probabilities(model, channel=1, dropout=0)[1], model(X)[0, 1], atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_script_with_loops_and_lists():
+    plain = random_smp("linknet")
+    found = probabilities(torch.jit.script(plain), dropout=0, mean=(0.449,), std=(0.226,))
+    np.testing.assert_allclose(found[1], plain(X.repeat(1, 3, 1, 1)).sigmoid()[0, 0].detach(), atol=1e-4)
 
 
 def test_dropout_goes_on_the_deepest_map_or_where_it_is_named():

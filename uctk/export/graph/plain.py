@@ -72,23 +72,34 @@ def _enlarges(node: ir.Node) -> bool:
     return is_resampling and _area(node.outputs[0]) > _area(inputs_of(node)[0])
 
 
-def _deepest_map(graph: ir.Graph) -> ir.Value | None:
-    """The last map at the lowest resolution through which all that is learned there passes, before anything
-    is enlarged. A pooled branch has no convolution wider than a pixel, and so does not count as a resolution.
+def _encoder_stages(graph: ir.Graph, decoder: set[ir.Value]) -> list[ir.Value]:
+    """Outputs of the convolutions that mix pixels, on the encoder's main way down.
+
+    A pooled branch has no such convolution. One that shrinks a map for attention leads back to a larger map.
     """
     moving = descendants(graph, graph.inputs[:1])
-    decoder = descendants(graph, (n.outputs[0] for n in graph if n.inputs[0] in moving and _enlarges(n)))
-    stages = [
-        node.outputs[0]
-        for node in graph
-        if node.op_type == "Conv"
-        and node.outputs[0] in moving
-        and node.outputs[0] not in decoder
-        and min(shape_of(inputs_of(node)[1])[2:]) > 1
-        and shape_of(node.outputs[0])[1] >= _FEWEST_CHANNELS
-        and _area(node.outputs[0]) > 1
-    ]
-    if not stages:
+    leads_to: dict[ir.Value, int] = {}  # the area of the largest map that is convolved later
+    stages = []
+    for node in reversed(graph):
+        if not decoder.isdisjoint(node.outputs):
+            continue
+        result, area = node.outputs[0], max(leads_to.get(value, 0) for value in node.outputs)
+        if node.op_type == "Conv" and result in moving and len(shape_of(result)) == 4:
+            mixes_pixels = min(shape_of(inputs_of(node)[1])[2:]) > 1
+            if mixes_pixels and shape_of(result)[1] >= _FEWEST_CHANNELS and _area(result) >= max(area, 2):
+                stages.append(result)
+            area = max(area, _area(inputs_of(node)[0]))
+        for value in inputs_of(node):
+            leads_to[value] = max(leads_to.get(value, 0), area)
+    return stages[::-1]
+
+
+def _deepest_map(graph: ir.Graph) -> ir.Value | None:
+    """The last map at the lowest resolution, before any is enlarged, that all of that level goes through."""
+    moving = descendants(graph, graph.inputs[:1])
+    enlarged = [node.outputs[0] for node in graph if node.outputs[0] in moving and _enlarges(node)]
+    decoder = descendants(graph, enlarged)
+    if not (stages := _encoder_stages(graph, decoder)):
         return None
     deepest = first = min(stages, key=_area)
     output = graph.outputs[0]

@@ -21,6 +21,7 @@ from uctk.inference.graph.edit import (
 
 IR_VERSION = 10
 _FOLD_LIMIT = 1 << 26
+_FILL_LIMIT = 1 << 18
 _ROUNDS = 4
 _COPIES = ("Identity", "Reshape", "Expand", "Tile", "Resize", "Concat")
 """They change nothing if they do not change the shape."""
@@ -79,6 +80,10 @@ def fold_constants(model: ir.Model) -> None:
     weights = {value for value in model.graph.initializers.values() if value.dtype == ir.DataType.FLOAT}
 
     def should_fold(node: ir.Node) -> bool | None:
+        if node.op_type == "ConstantOfShape" and (shape := input_array(node, 0)) is not None:
+            return bool(
+                math.prod(shape) <= _FILL_LIMIT
+            )  # Left alone it never is, and paddings are made of it.
         rearranges = node.op_type in ("Transpose", "Reshape", "Unsqueeze") and node.inputs[0] in weights
         if rearranges and all(user.op_type in ("MatMul", "Gemm", "Mul", "Add") for user in node.successors()):
             return False

@@ -71,7 +71,7 @@ class OnePass(nn.Module):
         """The shape of each mask, and its rate."""
 
 
-class _ModulePass(OnePass):
+class ModulePass(OnePass):
     def __init__(
         self, model: nn.Module, root: nn.Module, head: str, dropout: Dropout, example: Tensor
     ) -> None:
@@ -116,13 +116,13 @@ class ModuleSource(Source):
     module: nn.Module
     """In fp32 and in eval mode, on the CPU."""
 
-    @staticmethod
-    def of(name: str, module: nn.Module, settings: ExportSettings, **known: Any) -> "ModuleSource":
+    @classmethod
+    def of(cls, name: str, module: nn.Module, settings: ExportSettings, **known: Any) -> "ModuleSource":
         if any(weight.ndim == 5 for weight in module.parameters()):
             raise refuse_3d(name)
         check_finite(name, module)
         known = {"arch": type(module).__name__, "channels": 0, **known}
-        source = ModuleSource(name, **known)
+        source = cls(name, **known)
         source.module = module
         source.channels = settings.channels or source.channels or source._find_channels(settings)
         return source
@@ -159,7 +159,7 @@ class ModuleSource(Source):
 
     def one_pass(self, size: Size, head: str, dropout: Dropout) -> OnePass:
         example = torch.zeros(1, self.channels, *size)
-        return _ModulePass(self._module_for(size), self.module, head, dropout, example)
+        return ModulePass(self._module_for(size), self.module, head, dropout, example)
 
     def trace(self, size: Size, head: str, dropout: Dropout) -> Traced:
         from uctk.export.trace import trace

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from uctk.core.errors import UctkError, first_line, some
-from uctk.core.files import sha256
 from uctk.core.records import Array
 from uctk.export.graph.batching import check_operators
 from uctk.export.graph.plain import add_dropout, channel_mask_shape
@@ -84,7 +83,7 @@ class OnnxSource(Source):
         channels = channels or settings.channels
         if channels is None:
             raise UctkError(f"{path} does not say how many channels it takes. Give --channels.")
-        super().__init__(str(path), path.name, channels, provenance={"sha256": sha256(path)})
+        super().__init__(str(path), path.name, channels)
         self.size = (height, width) if height and width else None
         self._takes_bytes = kind.elem_type == onnx.TensorProto.UINT8
         if self._takes_bytes:

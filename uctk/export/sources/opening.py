@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from uctk.core.errors import UctkError, require, some
+from uctk.core.files import sha256
 from uctk.export.sources.base import Source
 from uctk.export.sources.onnx_file import OnnxSource, read_onnx
 from uctk.settings import ExportSettings
@@ -48,7 +49,9 @@ def _open(given: Any, settings: ExportSettings) -> Sequence[Source]:
     if isinstance(given, Path) and given.suffix.lower() == ".onnx" and given.is_file():
         proto = read_onnx(given)
         if not any(entry.key == "uctk" for entry in proto.metadata_props):
-            return [OnnxSource(given, proto, settings)]
+            source = OnnxSource(given, proto, settings)
+            source.provenance = {"sha256": sha256(given)}
+            return [source]
     if isinstance(given, Path) and not given.exists() and str(given) != "bundled":
         raise UctkError(f"The source {given} does not exist.")
     require("segmentation_models_pytorch", "train", "Exporting anything but an ONNX file")

@@ -4,7 +4,6 @@ import copy
 import functools
 import importlib
 import importlib.util
-import logging
 import os
 import sys
 import warnings
@@ -23,10 +22,10 @@ from uctk.export.sources.base import Source, arch_options, refuse_3d
 from uctk.export.sources.module import ModuleSource
 from uctk.export.sources.program import GRAPH_ENTRY, NeedsTrustError, Program
 from uctk.export.sources.smp import SmpSource
+from uctk.export.sources.torchscript import TorchScriptSource
 from uctk.nn import checkpoint, pickles
 from uctk.nn.checkpoint import Contents, choose_copy, without_wrappers
 from uctk.settings import ExportSettings
-from uctk.settings.base import DEFAULT_SIZE
 
 
 @contextmanager
@@ -52,7 +51,7 @@ def from_module(name: str, module: nn.Module, settings: ExportSettings, **known:
     activation = dict(module.named_modules()).get("segmentation_head.2.activation")  # smp's
     known["sigmoid_outputs"] = isinstance(activation, nn.Sigmoid)
     if isinstance(module, torch.jit.ScriptModule):
-        return _from_torchscript(name, module, settings, **known)
+        return TorchScriptSource.of(name, module, settings, arch=module.original_name, **known)
     return ModuleSource.of(name, module, settings, **known)
 
 
@@ -129,19 +128,6 @@ def _from_pickle(path: Path, settings: ExportSettings) -> ModuleSource:
     if not modules:
         raise UctkError(f"{path} holds its model too deep inside. Name its class with --network.")
     return from_module(str(path), modules[choose_copy(path, list(modules), settings.weights)], settings)
-
-
-def _from_torchscript(name: str, script: Any, settings: ExportSettings, **known: Any) -> ModuleSource:
-    """Python sees no call inside TorchScript, so it is turned into a graph that Python runs."""
-    from torch._export.converter import TS2EPConverter
-
-    source = ModuleSource.of(name, script, settings, arch=script.original_name, **known)
-    size = settings.size or (DEFAULT_SIZE,)
-    logging.getLogger("torch._export.converter").setLevel(logging.ERROR)
-    with _users_code(f"{name} cannot be converted from TorchScript. Export it as ONNX instead"):
-        program = TS2EPConverter(script, (torch.zeros(1, source.channels, size[0], size[-1]),)).convert()
-        source.module = program.module(check_guards=False)
-    return source
 
 
 def _from_program(path: Path, settings: ExportSettings) -> ModuleSource:

@@ -63,8 +63,7 @@ NETWORKS = {
 
 def entry(name, method, spec):
     images = probe_inputs(4, spec)
-    method(images[3:])
-    return Entry(name, lambda count: method(images[count % 4][None]), 1, spec.passes)
+    return Entry(name, 1, spec.passes, lambda count: method(images[count % 4][None]))
 
 
 def uctk_entry(name, model):
@@ -78,7 +77,8 @@ def time_network(name):
     model = exact_model(members, SETTINGS)
     methods = dict(Baselines(model.spec, members).methods(SessionConfig(model, model.spec.draws), "cpu"))
     entries = [*(entry(key, methods[key](), model.spec) for key in BASELINES), uctk_entry("uctk", model)]
-    loop, *tiled, fast = (row["p50_ms"] for row in interleave(entries, 1.5, silent, rounds=3, warm_up=False))
+    interleave(entries, 1.5, silent, rounds=3, warm_up_calls=1)
+    loop, *tiled, fast = (timed.result()["p50_ms"] for timed in entries)
     times = " | ".join(f"{time:.0f}" for time in (loop, *tiled, fast))
     print(f"| {name} | {times} | {loop / fast:.1f} | {min(tiled) / fast:.1f} |", flush=True)
 
@@ -87,8 +87,9 @@ def main(arguments):
     logging.disable(logging.WARNING)
     if arguments and all(argument.endswith(".onnx") for argument in arguments):
         entries = [uctk_entry(path, ModelFile.read(path)) for path in arguments]
-        for row in interleave(entries, 4, silent, rounds=10):
-            print(f"{row['name']}: {row['p50_ms']:.1f} ms")
+        interleave(entries, 3, silent, rounds=10)
+        for timed in entries:
+            print(f"{timed.name}: {timed.result()['p50_ms']:.1f} ms")
         return
     print(f"| Network, p50 ms | {' | '.join(BASELINES)} | uctk | Against the loop | Against tiled |")
     for name in NETWORKS:

@@ -188,24 +188,31 @@ def _call(compiled: Any) -> Call:
 
 
 def _region_streams(plan: RegionPlan, stream_count: int) -> list[Stream]:
-    config = plan.config
+    parts = plan.parts()
 
     @functools.cache
     def cutter() -> Cutter:
-        proto = copy.deepcopy(config.model.proto)
+        proto = copy.deepcopy(plan.config.model.proto)
         _unsign(proto.graph)
         return Cutter(proto, plan.chain)
 
-    def compile_part(part: Part) -> Any:
+    def compile_part(part: Part, config: SessionConfig, stream_count: int) -> Any:
         proto = part(cutter())
         _requantise(proto.graph)
         return _compile(_core().read_model(proto.SerializeToString()), config, stream_count)
 
-    graphs = [
-        _cached(config, stream_count, (plan.key, index), partial(compile_part, part))
-        for index, part in enumerate(plan.parts())
+    def load(index: int, config: SessionConfig, stream_count: int) -> Any:
+        compile_it = partial(compile_part, parts[index], config, stream_count)
+        return _cached(config, stream_count, (plan.key, index), compile_it)
+
+    first = load(0, plan.config, stream_count)
+    # A graph with several streams hands each call to a thread of its own, which is slow beside a tile's
+    # work. So each stream gets its own copy of the small graphs.
+    alone = dataclasses.replace(plan.config, threads=max((plan.config.threads or cores()) // stream_count, 1))
+    return [
+        RegionStream(plan, [_call(first), *(_call(load(index, alone, 1)) for index in range(1, len(parts)))])
+        for _ in range(stream_count)
     ]
-    return [RegionStream(plan, [_call(compiled) for compiled in graphs]) for _ in range(stream_count)]
 
 
 def _request(compiled: Any, config: SessionConfig) -> Any:

@@ -12,7 +12,8 @@ from uctk.inference.region.chain import Axis, Chain, Link
 
 BLOCK = 16
 """The side of the squares of pixels that get all passes, or do not."""
-_TILES_IN_IMAGE = 64
+_TILES_IN_IMAGE = 32
+_ROOM_FOR_HALO = 17 / 16
 _FEWEST_CELLS, _LEAST_WORK = 12, 2_000_000
 """For one pass of a tile. Less would not pay for the call."""
 
@@ -41,11 +42,13 @@ def block_pixels(blocks: Array, size: tuple[int, ...]) -> Array:
 
 
 def tile_size(link: Link) -> tuple[int, int]:
-    """In cells. It is wider than high, since a CPU's kernels run along the rows."""
+    """In cells. It is twice as wide as high, since a CPU's kernels run along the rows."""
     rows, columns = (axis.cells for axis in link.axes)
     cells = max(rows * columns / _TILES_IN_IMAGE, _FEWEST_CELLS, _LEAST_WORK / link.cell_work)
-    height = min(max(round(math.sqrt(cells / 1.5)), 1), rows)
-    return height, min(math.ceil(cells / height), columns)
+    width = round(math.sqrt(2 * cells))
+    if 2 * width > columns:  # A band would nearly always need two.
+        width = columns
+    return min(max(round(cells / width * _ROOM_FOR_HALO), 1), rows), width
 
 
 def _dependencies(axes: Sequence[Axis]) -> list[Array]:

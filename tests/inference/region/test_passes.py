@@ -99,8 +99,8 @@ def test_int8_tiles_match_and_run_in_int8(reduced, monkeypatch, tmp_path):
     )
     model = ModelFile.read(reduced["int8"])
     assert_tiles_match(model, 0.01)
-    tiles = graphs[2 : 2 + len(find_chain(model).links)]
-    assert len(tiles) > 4
+    tiles = [graph for graph in graphs if "nhwc" in graph.inputs[0].any_name]
+    assert len(tiles) == len(find_chain(model).links) > 4
     for graph in tiles:
         layers = [node.get_rt_info() for node in graph.get_runtime_model().get_ordered_ops()]
         (convolution,) = (layer for layer in layers if layer["layerType"].astype(str) == "Convolution")

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -205,14 +206,16 @@ def _region_streams(plan: RegionPlan, stream_count: int) -> list[Stream]:
         compile_it = partial(compile_part, parts[index], config, stream_count)
         return _cached(config, stream_count, (plan.key, index), compile_it)
 
-    first = load(0, plan.config, stream_count)
     # A graph with several streams hands each call to a thread of its own, which is slow beside a tile's
     # work. So each stream gets its own copy of the small graphs.
     alone = dataclasses.replace(plan.config, threads=max((plan.config.threads or cores()) // stream_count, 1))
-    return [
-        RegionStream(plan, [_call(first), *(_call(load(index, alone, 1)) for index in range(1, len(parts)))])
-        for _ in range(stream_count)
-    ]
+    _core().get_property("CPU", "FULL_DEVICE_NAME")  # The plugin is loaded before two threads ask for it.
+    with ThreadPoolExecutor(1) as beside:
+        first = beside.submit(load, 0, plan.config, stream_count)
+        copies = [[load(index, alone, 1) for index in range(1, len(parts))] for _ in range(stream_count)]
+    calls = [[_call(graph) for graph in (first.result(), *graphs)] for graphs in copies]
+    calls[0][-1].run()  # See `open_runtime`.
+    return [RegionStream(plan, its_calls) for its_calls in calls]
 
 
 def _request(compiled: Any, config: SessionConfig) -> Any:
@@ -244,8 +247,6 @@ def _run_adaptively(config: SessionConfig, first: Any, rest: Any, images: Array)
 
 
 def _streams(config: SessionConfig, stream_count: int) -> list[Stream]:
-    if plan := RegionPlan.of(config):
-        return _region_streams(plan, stream_count)
     if config.can_exit is None:
         compiled = _cached_graph(config, stream_count)
         return [partial(_run, config, _request(compiled, config)) for _ in range(stream_count)]
@@ -260,8 +261,10 @@ def _streams(config: SessionConfig, stream_count: int) -> list[Stream]:
 
 
 def open_runtime(config: SessionConfig) -> Runtime:
-    streams = _streams(config, min(config.threads or cores(), _MOST_STREAMS) if config.concurrent else 1)
-    if len(streams) > 1:
+    stream_count = min(config.threads or cores(), _MOST_STREAMS) if config.concurrent else 1
+    plan = RegionPlan.of(config)
+    streams = _region_streams(plan, stream_count) if plan else _streams(config, stream_count)
+    if stream_count > 1 and plan is None:
         # OpenVINO's bindings set themselves up in the first call, and deadlock if two threads make it.
         streams[0](config.blank()["image"])
     return Runtime("openvino", "cpu", ov.__version__, streams)

@@ -1,12 +1,13 @@
 """Runs a link tile by tile, from one map of all passes to the next."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from uctk.core.records import Array
-from uctk.inference.region.chain import Link
+from uctk.inference.region.chain import Axis, Link
 from uctk.inference.region.tiles import Tile
 
 
@@ -23,29 +24,44 @@ def _as_runs(values: Array) -> Array:
     return values.view(f"V{values.shape[-1] * values.itemsize}")[..., 0]
 
 
-class PaddedMap:
-    """A tensor of all passes, channels last, within a margin of zeros. Only some tiles are up to date."""
+class PaddedMap(NamedTuple):
+    """A tensor of all passes, channels last, within a margin. Only the last tiles are up to date."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any, margin: int) -> None:
-        passes, height, width, channels = shape
-        self.margin = margin
-        self.values = np.zeros((passes, height + 2 * margin, width + 2 * margin, channels), dtype)
-        self.inside = self.values[:, margin : margin + height, margin : margin + width]
+    values: Array
+    margin: int
 
     def clear_margin(self) -> None:
-        margin = self.margin
-        for edge in (slice(margin), slice(-margin, None)):
+        for edge in (slice(self.margin), slice(-self.margin, None)):
             self.values[:, edge] = 0
             self.values[:, :, edge] = 0
 
 
-def margin_for(links: Sequence[Link]) -> int:
-    """Room for any padding, and for what any crop drops."""
-    axes = [axis for link in links for axis in link.axes]
-    return max(
-        *(max(axis.padding, axis.kernel - 1) for axis in axes),
-        *(axis.cells * axis.scale - axis.size for axis in axes),
-    )
+def _margin(size: Sequence[int], before: Sequence[Axis], after: Sequence[Axis]) -> int:
+    """Room for what the link before a map crops, and for the padding of the link after it."""
+    cropped = [axis.cells * axis.scale - axis.size for axis in before]
+    padding = [
+        axis.input_size(axis.cells) - axis.padding - side for axis, side in zip(after, size, strict=False)
+    ]
+    return max(1, *cropped, *padding, *(axis.padding for axis in after))
+
+
+def padded_maps(links: Sequence[Link], source: Array, calls: Sequence[Call]) -> list[PaddedMap]:
+    """The chain's source, and each link's result. Every other map takes the same memory."""
+    sizes = [source.shape[1:3], *((link.axes[0].size, link.axes[1].size) for link in links)]
+    examples = [*(call.inputs[0] for call in calls), calls[-1].outputs[0]]
+    axes = [(), *(link.axes for link in links), ()]
+    margins = [_margin(size, axes[index], axes[index + 1]) for index, size in enumerate(sizes)]
+    shapes = [
+        (len(example), height + 2 * margin, width + 2 * margin, example.shape[-1])
+        for example, (height, width), margin in zip(examples, sizes, margins, strict=True)
+    ]
+    kinds = [(index % 2, example.dtype) for index, example in enumerate(examples)]
+    lengths = dict(sorted(zip(kinds, map(math.prod, shapes), strict=True), key=lambda pair: pair[1]))
+    memory = {kind: np.zeros(longest, kind[1]) for kind, longest in lengths.items()}
+    return [
+        PaddedMap(memory[kind][: math.prod(shape)].reshape(shape), margin)
+        for kind, shape, margin in zip(kinds, shapes, margins, strict=True)
+    ]
 
 
 class TiledLink:
@@ -54,11 +70,10 @@ class TiledLink:
     ) -> None:
         rows, columns = link.axes
         self._call = call
-        self._result = result
+        self._source = source
         self._skips = skips
         self._strides = rows.stride, columns.stride
         self._padded = source.values[:, source.margin - rows.padding :, source.margin - columns.padding :]
-        self._overhangs = any(axis.cells * axis.scale > axis.size for axis in link.axes)
         # Both are seen as (passes, row of cells, row in the cell, column of cells): a copy then shuffles.
         passes, height, width, _ = call.outputs[0].shape
         in_graph = rows.scale // link.shuffle
@@ -71,6 +86,7 @@ class TiledLink:
         )
 
     def run(self, tiles: Sequence[Tile]) -> None:
+        self._source.clear_margin()
         window, *skip_tiles = self._call.inputs
         _, window_height, window_width, _ = window.shape
         _, height, _, width = self._computed.shape
@@ -81,5 +97,3 @@ class TiledLink:
                 tile[:] = skip[:, row : row + height, column : column + width]
             self._call.run()
             self._cells[:, row : row + height, :, column : column + width] = self._computed
-        if self._overhangs:
-            self._result.clear_margin()

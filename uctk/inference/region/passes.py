@@ -11,7 +11,7 @@ from uctk.core.uncertainty import pool
 from uctk.inference.backends.session import CORE_OUTPUTS, SessionConfig
 from uctk.inference.region.chain import Chain, Link, find_chain
 from uctk.inference.region.graphs import Cutter
-from uctk.inference.region.links import Call, PaddedMap, TiledLink, margin_for
+from uctk.inference.region.links import Call, TiledLink, padded_maps
 from uctk.inference.region.pooling import overturns, pool_region
 from uctk.inference.region.tiles import Tiler, block_pixels, doubtful_blocks
 
@@ -77,15 +77,8 @@ class RegionStream:
         self._first, self._before_chain, *tile_calls = calls
         for call, masks in zip(calls, plan.masks, strict=False):
             call.inputs[1][:] = masks
-        links, passes = plan.chain.links, len(plan.masks[1])
-        margin = margin_for(links)
-        sizes = [self._before_chain.outputs[0].shape[1:3]]
-        sizes += [(link.axes[0].size, link.axes[1].size) for link in links]
-        examples = [*(call.inputs[0] for call in tile_calls), tile_calls[-1].outputs[0]]
-        self._maps = [
-            PaddedMap((passes, *size, example.shape[-1]), example.dtype, margin)
-            for size, example in zip(sizes, examples, strict=True)
-        ]
+        links = plan.chain.links
+        self._maps = padded_maps(links, self._before_chain.outputs[0], tile_calls)
         given = self._first.outputs[len(plan.first_outputs) :]
         self._starts = given[: len(plan.chain.starts)]
         skips = iter(given[len(self._starts) :])
@@ -104,7 +97,8 @@ class RegionStream:
         for start, values in zip(self._before_chain.inputs[2:], self._starts, strict=True):
             start[:] = values
         self._before_chain.run()
-        self._maps[0].inside[:] = self._before_chain.outputs[0]
+        source, margin = self._maps[0]
+        source[:, margin:-margin, margin:-margin] = self._before_chain.outputs[0]
         for link, tiles in zip(self._links, self._plan.tiler.tiles(blocks), strict=True):
             link.run(tiles)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -51,19 +52,29 @@ def tile_size(link: Link) -> tuple[int, int]:
     return min(max(round(cells / width * _ROOM_FOR_HALO), 1), rows), width
 
 
-def _dependencies(axes: Sequence[Axis]) -> list[Array]:
-    """Along one axis, for each link: (cells, blocks), 1 where the block's pixels depend on the cell."""
+class _Dependence(NamedTuple):
+    """Along one axis, which blocks depend on which of a link's cells."""
+
+    blocks: Array
+    """(groups, blocks) booleans. Cells on which the same blocks depend form a group."""
+    group_of_cell: Array
+
+
+def _dependencies(axes: Sequence[Axis]) -> list[_Dependence]:
+    """For each link."""
     size = axes[-1].size
     first = np.arange(0, size, BLOCK)
     last = np.minimum(first + BLOCK, size) - 1
-    matrices = []
+    dependencies = []
     for axis in reversed(axes):
         first, last = ((end.clip(0, axis.size - 1) + axis.crop) // axis.scale for end in (first, last))
         cells = np.arange(axis.cells)[:, None]
-        matrices.append(((first <= cells) & (cells <= last)).astype(np.float32))
+        depends = (first <= cells) & (cells <= last)
+        starts_group = np.r_[True, (depends[1:] != depends[:-1]).any(1)]
+        dependencies.append(_Dependence(depends[starts_group], starts_group.cumsum() - 1))
         first = first * axis.stride - axis.padding
         last = last * axis.stride - axis.padding + axis.kernel - 1
-    return matrices[::-1]
+    return dependencies[::-1]
 
 
 def _starts(needed: Array, length: int) -> list[int]:
@@ -96,11 +107,12 @@ class Tiler:
 
     def tiles(self, blocks: Array) -> list[list[Tile]]:
         """For each link."""
-        wanted = blocks.astype(np.float32)
-        return [
-            cover(rows @ wanted @ columns.T > 0, size)
-            for rows, columns, size in zip(self._rows, self._columns, self.sizes, strict=True)
-        ]
+        tiles = []
+        for rows, columns, size in zip(self._rows, self._columns, self.sizes, strict=True):
+            # A product of floats would wake BLAS, whose threads then spin on the cores.
+            groups = rows.blocks @ blocks @ columns.blocks.T
+            tiles.append(cover(groups.take(columns.group_of_cell, 1)[rows.group_of_cell], size))
+        return tiles
 
     def work_share(self, blocks: Array) -> float:
         """Of a whole pass's multiply-adds."""

@@ -15,6 +15,7 @@ from uctk.core.uncertainty import dropout_masks
 from uctk.data.simulate import probe_images
 from uctk.export import parity
 from uctk.export.exporter import prepare
+from uctk.nn.checkpoint import load_trained
 from uctk.settings import ExportSettings
 
 IMAGE = small_phantom(1)[0]
@@ -167,3 +168,12 @@ def test_the_reference_checkpoint_gives_its_expected_results(shared, tmp_path):
         for name in ("dice", "segment_entropy")
     )
     assert abs(np.diff(dice.mean(0))) < 0.01 and spearmanr(spread).statistic >= 0.99
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_plain_onnx_file_gives_the_smp_routes_result(trained, model, tmp_path):
+    network = load_trained(trained)[1][0].model
+    torch.onnx.export(network, (torch.zeros(1, 1, 64, 64),), tmp_path / "plain.onnx", dynamo=False)
+    uctk.export_model(tmp_path / "plain.onnx", tmp_path / "m.onnx")
+    found, expected = (uctk.load(path, device="cpu").predict(IMAGE) for path in (tmp_path / "m.onnx", model))
+    assert np.abs(found.probabilities - expected.probabilities).max() < 1e-4

@@ -72,10 +72,11 @@ def test_checkpoints_load_as_users_save_them(tmp_path, name, channels):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_whole_pickled_smp_model_gives_its_weights_without_trust(tmp_path, zipped):
-    model = random_smp("linknet")
+    model = random_smp("unetplusplus", decoder_interpolation="bilinear")
     torch.save(model, tmp_path / "whole.pth", _use_new_zipfile_serialization=zipped)
     source = opened(tmp_path / "whole.pth")
-    assert source.arch == "linknet" and has_weights(source, model.state_dict())
+    assert (source.arch, source.options) == ("unetplusplus", {"decoder_interpolation": "bilinear"})
+    assert has_weights(source, model.state_dict())
 
 
 def test_keys_of_an_older_smp_load(tmp_path):

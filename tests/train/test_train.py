@@ -240,7 +240,7 @@ def test_only_the_gate_learns_from_images_that_show_nothing(phantoms):
     assert made.model.classification_head[3].weight.grad.any()
     with torch.no_grad():
         made.model.classification_head[3].bias -= 1000
-        assert made(images).logits.max() < -900 < made(images).outline.min()
+        assert made(images).logits.max() < -900 < made(images).segmentation.min()
 
 
 def test_losses_match_their_definitions():

@@ -54,7 +54,7 @@ class NetworkInput(Record, frozen=True):
 
     channels: int
     size: tuple[int, int]
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing = Preprocessing()
 
 
 class Member(Record, frozen=True):
@@ -154,8 +154,6 @@ class Spec(Record, frozen=True, kw_only=True):
     def passes(self) -> int:
         return self.draws * self.passes_per_draw
 
-    views = passes_per_draw
-
     def with_draws(self, draws: int) -> "Spec":
         return msgspec.structs.replace(self, draws=draws)
 
@@ -201,6 +199,19 @@ class Spec(Record, frozen=True, kw_only=True):
         normalised = any(wanted.preprocessing.normalise != "fixed" for wanted in self.inputs)
         has_content_planes = any(plane is not None for _, plane in self.input_planes)
         return "float32" if normalised or has_content_planes else "uint8"
+
+    @staticmethod
+    def taking(wanted: NetworkInput) -> "Spec":
+        """That of no model in particular, to prepare images with."""
+        nobody = Member("", "", wanted.channels, 1, (), ())
+        return Spec(
+            members=(nobody,),
+            classes=(),
+            channels=wanted.channels,
+            size=wanted.size,
+            preprocessing=wanted.preprocessing,
+            dropout=0,
+        )
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -4,9 +4,9 @@ import cv2
 import numpy as np
 
 from uctk.core.records import Array, UInt8Array
-from uctk.core.spec import Spec
+from uctk.core.spec import NetworkInput, Spec
 from uctk.data.augment import beam_shadow, sidelobe, smooth_noise
-from uctk.data.preprocess import Preprocessor, ResizeTransform
+from uctk.data.preprocess import Preprocessor
 from uctk.data.readers.scan import Geometry
 
 SHAPE = (384, 448)
@@ -48,16 +48,13 @@ def phantom(seed: int, degraded: bool = False) -> tuple[UInt8Array, UInt8Array]:
     return image.reshape(SHAPE), lesion.astype(np.uint8)
 
 
-def probe_images(count: int, channels: int, size: tuple[int, int]) -> UInt8Array:
-    """(count, channels, h, w) inputs for a graph."""
-    transform = ResizeTransform.of(Geometry(SHAPE), size, None)
-    return np.stack([transform.resize_image(phantom(i, i % 4 == 3)[0], 1) for i in range(count)]).repeat(
-        channels, 1
-    )
-
-
 def probe_inputs(count: int, spec: Spec) -> Array:
     """Simulated inputs of a model's graph."""
     preprocess = Preprocessor(spec)
     frames = [phantom(seed, degraded=seed % 4 == 3)[0] for seed in range(count)]
     return np.stack([preprocess(np.dstack([frame] * spec.channels), Geometry(SHAPE))[0] for frame in frames])
+
+
+def probe_images(count: int, channels: int, size: tuple[int, int]) -> UInt8Array:
+    """(count, channels, h, w), only resized."""
+    return probe_inputs(count, Spec.taking(NetworkInput(channels, size)))

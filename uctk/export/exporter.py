@@ -23,7 +23,7 @@ from uctk.export.assemble import assemble, input_spec
 from uctk.export.graph.pooling import pooled_graph
 from uctk.export.graph.rewrites import rewritten
 from uctk.export.members import Prepared
-from uctk.export.preprocessing import report_preprocessing
+from uctk.export.preprocessing import report_assumptions
 from uctk.export.quantise import quantise
 from uctk.export.sources.opening import listed, open_sources
 from uctk.inference.backends.gpu import find_gpu
@@ -143,7 +143,7 @@ def build_model(sources: Any, settings: ExportSettings = ExportSettings()) -> Mo
         )
     _keep_batchnorm(model, members)
     for member in members:
-        report_preprocessing(member)
+        report_assumptions(member)
     return model
 
 

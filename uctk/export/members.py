@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from uctk.core.errors import UctkError
 from uctk.core.records import Array
-from uctk.core.spec import Member, NetworkInput, Preprocessing, Spec, imagenet_statistics
+from uctk.core.spec import DropoutSites, Member, NetworkInput, Preprocessing, Spec, imagenet_statistics
 from uctk.data.simulate import probe_inputs
 from uctk.export.graph.batching import check_operators
 from uctk.export.graph.plain import PlainGraph, add_dropout, channel_mask_shape, ends_in_activation, find_maps
@@ -19,6 +19,8 @@ from uctk.export.sources.base import Dropout, Source, Traced
 from uctk.inference.graph.edit import Builder, shape_of, tidy
 from uctk.settings import ExportSettings
 from uctk.settings.base import DEFAULT_SIZE
+
+Sites = DropoutSites | Literal["own", "named"]
 
 _PROBES = 2
 
@@ -100,16 +102,21 @@ class Prepared:
     member: Member
     dropout: Dropout
     head: str
+    other_heads: list[str]
     examples: list[Array]
-    """That output on a few images."""
+    """The chosen output on a few images."""
 
     @staticmethod
     def of(source: Source, settings: ExportSettings) -> "Prepared":
         member, dropout = describe(source, settings), wanted_dropout(source, settings)
         assert member.input is not None
-        outputs = [source.run(normalised(member, image)) for image in _probes(member.input)]
+        outputs = [
+            source.run(normalised(member, image))
+            for image in probe_inputs(_PROBES, Spec.taking(member.input))
+        ]
         head = choose_head(source, outputs[0], member.input.size, settings.head)
-        return Prepared(source, settings, member, dropout, head, [output[head] for output in outputs])
+        others = [name for name in outputs[0] if name != head]
+        return Prepared(source, settings, member, dropout, head, others, [output[head] for output in outputs])
 
     @property
     def input(self) -> NetworkInput:
@@ -144,7 +151,7 @@ class Prepared:
             plain, reading, sites, _with_masks(traced, live) if len(live) == len(plain.masks) else None
         )
 
-    def _place_dropout(self, plain: PlainGraph) -> Any:
+    def _place_dropout(self, plain: PlainGraph) -> Sites:
         """Add it to the deepest map if it is wanted and still missing. Gives the name of its sites."""
         sites = self.dropout.sites
         if sites == "none":
@@ -167,23 +174,10 @@ class Prepared:
 class TracedMember:
     plain: PlainGraph
     reading: Reading
-    sites: Any
+    sites: Sites
     """Where its dropout is, as the spec names it."""
     run: Callable[[Array, Sequence[Array]], Array] | None
     """The network as it came, under masks for the graph's sites, where it can take them."""
-
-
-def _probes(wanted: NetworkInput) -> Array:
-    member = Member("", "", wanted.channels, 1, (), ())
-    spec = Spec(
-        members=(member,),
-        classes=(),
-        channels=wanted.channels,
-        size=wanted.size,
-        preprocessing=wanted.preprocessing,
-        dropout=0,
-    )
-    return probe_inputs(_PROBES, spec)
 
 
 def _drop_idle_masks(traced: Traced) -> list[int]:

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from uctk.core.errors import some
 from uctk.core.spec import Member
 from uctk.export.members import Prepared
 from uctk.settings import ExportSettings
@@ -56,10 +57,8 @@ def as_options(settings: ExportSettings) -> str:
     return " ".join(options)
 
 
-def report_preprocessing(prepared: Prepared) -> None:
+def _report_preprocessing(prepared: Prepared) -> None:
     source, settings = prepared.source, prepared.settings
-    if source.spec:
-        return
     words = steps_in_words(prepared.member)
     if figures := source.provenance.get("match"):
         log.info(
@@ -85,5 +84,15 @@ def report_preprocessing(prepared: Prepared) -> None:
             source.name,
             ", ".join(assumed),
         )
-    if prepared.traced.reading.channels > 1 and not prepared.traced.reading.is_probability:
-        log.info("Its %d outputs are read as a softmax, background first.", prepared.traced.reading.channels)
+
+
+def report_assumptions(prepared: Prepared) -> None:
+    """What uctk trained itself needs none."""
+    if prepared.source.spec:
+        return
+    _report_preprocessing(prepared)
+    if prepared.other_heads and prepared.settings.head is None:
+        log.info("Taking its output %s. --head picks others: %s.", prepared.head, some(prepared.other_heads))
+    reading = prepared.traced.reading
+    if reading.channels > 1 and not reading.is_probability:
+        log.info("Its %d channels are read as a softmax, background first.", reading.channels)

@@ -165,13 +165,15 @@ def read_tensors(path: Path) -> tuple[Weights, dict[str, str]]:
     return max(usual or contents.state_dicts.values(), key=len), contents.metadata
 
 
-def _pickled_activation(module: Any) -> dict[str, str]:
-    """What follows the head of a pickled smp model, as its constructor would have been told."""
-    for name in ("segmentation_head", "2", "activation"):
-        module = module["_modules"].get(name)
-        if not pickles.is_module(module):
-            return {}
-    return {"activation": type(module).__name__.lower()}
+def _pickled_config(model: Any) -> dict[str, str]:
+    """What the constructor of a pickled smp model was told, and its weights do not show."""
+    config = {}
+    for name, module in pickles.named_modules(model):
+        if name.endswith("segmentation_head.2.activation."):
+            config["activation"] = type(module).__name__.lower()
+        if "decoder." in name and module.get("interpolation_mode", "nearest") != "nearest":
+            config["decoder_interpolation"] = module["interpolation_mode"]
+    return config
 
 
 def _read_file(path: Path, wanted: str | None) -> Checkpoint:
@@ -181,7 +183,7 @@ def _read_file(path: Path, wanted: str | None) -> Checkpoint:
         raise UctkError(f"{path} holds no smp model. Name its class with --network pkg.module:Class{whole}.")
     prefix = choose_copy(path, prefixes, wanted)
     spec = Spec.from_json(contents.metadata[_SPEC_KEY], path) if _SPEC_KEY in contents.metadata else None
-    config = _pickled_activation(contents.modules[0]) if contents.modules else {}
+    config = _pickled_config(contents.modules[0]) if contents.modules else {}
     return Checkpoint(path, contents.under(prefix), spec, config, contents.statistics(prefix))
 
 

@@ -57,9 +57,9 @@ class Output(NamedTuple):
     """The encoder's maps, deepest last."""
     decoded: Tensor
     """The decoder's last map."""
-    outline: Tensor
+    segmentation: Tensor
     """The segmentation logits, before the presence head caps them."""
-    gate: Tensor | None
+    presence: Tensor | None
     """(S * N, 1, 1, 1): the logit that the image shows anything, from a presence head."""
 
 
@@ -131,16 +131,16 @@ class Network(nn.Module):
         self._inner_sites += [f"decoder.blocks.{i}" for i in range(_SEGNET_STAGES)]
         return [dict(made)[name].shape[1] for name in self._inner_sites]
 
-    def forward(self, image: Tensor, keep: Tensor | None = None) -> Output:
-        """`image` is (N, C, H, W) from 0 to 255. `keep` is the dropout masks, (S, N or 1, sum(widths))."""
+    def forward(self, image: Tensor, masks: Tensor | None = None) -> Output:
+        """`image` is (N, C, H, W) from 0 to 255. The dropout `masks` are (S, N or 1, sum(widths))."""
         x = image.to(self.mean.dtype)
         if self.normalise != "fixed":
             x = torch.stack([normalise(one.float(), self.normalise) for one in x]).to(x.dtype)
         x = ((x - self.mean) * self.scale).contiguous(memory_format=self.layout)
-        if keep is None:
+        if masks is None:
             return self.run(x, [])
-        dropouts = [partial(drop, keep=mask, images=len(image)) for mask in keep.split(self.widths, -1)]
-        return self.run(x, dropouts, passes=len(keep))
+        dropouts = [partial(drop, masks=site, images=len(image)) for site in masks.split(self.widths, -1)]
+        return self.run(x, dropouts, passes=len(masks))
 
     def run(self, x: Tensor, dropouts: Sequence[Callable[[Tensor], Tensor]], passes: int = 1) -> Output:
         """On normalised images, with a function for each dropout site or for none."""
@@ -156,15 +156,15 @@ class Network(nn.Module):
                 maps = [_repeat(m, passes, len(x)) for m in maps]
                 tokens = [[_repeat(t, passes, len(x)) for t in group] for group in tokens]
             decoded = self.model.decoder(maps, *tokens)
-        logits = outline = self.model.segmentation_head(decoded)
-        gate = None
+        logits = segmentation = self.model.segmentation_head(decoded)
+        presence = None
         if self.model.classification_head is not None:  # No pixel is surer than the image as a whole.
-            peak = outline.detach().amax((2, 3), keepdim=True)
-            gate = self.model.classification_head(maps[-1])[..., None, None] + peak
+            peak = segmentation.detach().amax((2, 3), keepdim=True)
+            presence = self.model.classification_head(maps[-1])[..., None, None] + peak
             if not self.training:  # The head learns its scanners' look, so in use the peak counts twice.
-                gate = gate + (peak - _SURE_PEAK)
-            logits = torch.minimum(outline, gate)
-        return Output(logits, list(encoded), decoded, outline, gate)
+                presence = presence + (peak - _SURE_PEAK)
+            logits = torch.minimum(segmentation, presence)
+        return Output(logits, list(encoded), decoded, segmentation, presence)
 
     def random_masks(self, rate: float, passes: int, images: int) -> Tensor | None:
         """Fresh masks for each image, as in training."""

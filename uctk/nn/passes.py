@@ -11,9 +11,9 @@ def across_passes(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, 
     return op(a.unflatten(0, (-1, images)), b.unflatten(0, (-1, images))).flatten(0, 1)
 
 
-def drop(x: Tensor, keep: Tensor, images: int) -> Tensor:
-    """Channel dropout. `keep` is (S, N, C), or (S, 1, C) for masks that all images share."""
-    return (x.unflatten(0, (-1, images)) * keep[..., None, None].to(x.dtype)).flatten(0, 1)
+def drop(x: Tensor, masks: Tensor, images: int) -> Tensor:
+    """Channel dropout. `masks` are (S, N, C), or (S, 1, C) for masks that all images share."""
+    return (x.unflatten(0, (-1, images)) * masks[..., None, None].to(x.dtype)).flatten(0, 1)
 
 
 def class_logits(logits: Tensor) -> Tensor:

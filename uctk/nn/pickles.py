@@ -4,6 +4,7 @@ import pickle
 import warnings
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -83,11 +84,18 @@ def is_module(content: Any) -> bool:
     return isinstance(content, Inert) and isinstance(content.get("_modules"), dict)
 
 
-def state_dict_of(module: Any) -> dict[str, Tensor]:
-    """Of a module that was pickled whole."""
-    stored = {**module.get("_parameters", {}), **module.get("_buffers", {})}
-    weights = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
+def named_modules(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Of a module that was pickled whole, each with the start of its keys."""
+    yield prefix, module
     for name, child in module["_modules"].items():
         if is_module(child):
-            weights |= {f"{name}.{key}": value for key, value in state_dict_of(child).items()}
-    return weights
+            yield from named_modules(child, f"{prefix}{name}.")
+
+
+def state_dict_of(model: Any) -> dict[str, Tensor]:
+    return {
+        prefix + name: value
+        for prefix, module in named_modules(model)
+        for name, value in {**module.get("_parameters", {}), **module.get("_buffers", {})}.items()
+        if isinstance(value, Tensor)
+    }

@@ -1,4 +1,4 @@
-"""Exact rewrites of smp's U-Net decoder that do under half of its work.
+"""Exact rewrites of smp's U-Net decoder, for training and its frozen teachers. Models get theirs in export.
 
 A convolution over concat(upsampled, skip) is the sum of two convolutions, and the one over the
 skip is the same in every pass. A nearest 2x upsample and a 3x3 convolution are a 2x2 convolution

@@ -101,12 +101,14 @@ class Supervised(Objective):
                 )
         dropout_masks = network.random_masks(self.settings.dropout, 1, len(images))
         output = network(images, dropout_masks)
-        if output.gate is None:
+        if output.presence is None:
             return segmentation_loss(output.logits, target, self.settings.loss)
         if self.share_shown == 1:  # An inherited presence head would learn only to say yes.
-            return segmentation_loss(output.outline, target, self.settings.loss)
+            return segmentation_loss(output.segmentation, target, self.settings.loss)
         shown = shows_a_class(labels)
-        return presence_loss(output.outline, output.gate, target, shown, self.share_shown, self.settings.loss)
+        return presence_loss(
+            output.segmentation, output.presence, target, shown, self.share_shown, self.settings.loss
+        )
 
 
 def _merit(epoch: Epoch) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""A seeded sample of a folder's frames, on a model's grid."""
+"""A seeded sample of a folder's frames, as a model takes them."""
 
 import itertools
 import os
@@ -9,10 +9,10 @@ import numpy as np
 from uctk.core.errors import InputError, UctkError
 from uctk.core.files import PathLike
 from uctk.core.records import Array, UInt8Array
-from uctk.core.spec import Spec
+from uctk.core.spec import NetworkInput, Spec
 from uctk.data.datasets.discover import discover
 from uctk.data.datasets.item import Item
-from uctk.data.preprocess import Preprocessor, ResizeTransform
+from uctk.data.preprocess import Preprocessor
 from uctk.data.readers.scans import open_scan
 from uctk.settings import InputSettings
 
@@ -43,34 +43,7 @@ def sample_inputs(source: PathLike | Sequence[Item], count: int, spec: Spec, see
 
 
 def sample_frames(
-    source: PathLike | Sequence[Item],
-    count: int,
-    channels: int,
-    size: tuple[int, int],
-    spacing: float | None = None,
-    seed: int = 0,
+    source: PathLike, count: int, channels: int, size: tuple[int, int], seed: int = 0
 ) -> UInt8Array:
-    """Up to `count` graph inputs, spread over as many files as there are."""
-    items = (
-        discover(source, InputSettings(), channels=channels).items
-        if isinstance(source, str | os.PathLike)
-        else source
-    )
-    rng = np.random.default_rng(seed)
-    each, found, cause = -(-count // len(items)), [], ""
-    for index in rng.permutation(len(items)):
-        try:
-            scan = open_scan(items[index])
-            transform = ResizeTransform.of(scan.geometry, size, spacing)
-            model_inputs = [
-                transform.resize_image(f.load(), channels)
-                for f in itertools.islice(scan.frames(1), _FRAMES_READ)
-            ]
-            found += [model_inputs[i] for i in rng.permutation(len(model_inputs))[:each]]
-        except InputError as error:
-            cause = f"{items[index].name}: {error}"
-        if len(found) >= count:
-            break
-    if not found:
-        raise UctkError(f"{items[0].root} has no usable image ({cause}).")
-    return np.stack(found[:count])
+    """Likewise, only resized."""
+    return sample_inputs(source, count, Spec.taking(NetworkInput(channels, size)), seed)

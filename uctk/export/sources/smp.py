@@ -33,8 +33,8 @@ def _unet_options(weights: Weights) -> dict[str, Any]:
 
 def _options(checkpoint: Checkpoint, arch: str, settings: ExportSettings) -> dict[str, Any]:
     options = {k: v for k, v in checkpoint.config.items() if k not in _NOT_OPTIONS and k[0] != "_"}
-    if not options and arch == "unet":
-        options = _unet_options(checkpoint.weights)
+    if arch == "unet":
+        options = _unet_options(checkpoint.weights) | options
     if any(".attention.cSE." in key for key in checkpoint.weights):
         options["decoder_attention_type"] = "scse"
     return options | arch_options(settings)

@@ -6,6 +6,8 @@ from PIL import Image
 
 import uctk
 from tests.support import small_phantom
+from uctk.core.parallel import ordered_map
+from uctk.inference import prediction
 from uctk.metrics.overlap import Confusion
 
 IMAGE, MASK = small_phantom(1)
@@ -112,3 +114,16 @@ def test_a_live_source_gets_each_result_before_its_next_frame(loaded):
         count += 1
         answered.release()
     assert count == 3
+
+
+def test_two_frames_are_measured_at_once(loaded, monkeypatch):
+    both_inside, label_parts = threading.Barrier(2), prediction.label_parts
+
+    def meet(mask):
+        both_inside.wait(timeout=60)
+        return label_parts(mask)
+
+    predictions = [loaded.predict(IMAGE) for _ in range(2)]
+    monkeypatch.setattr(prediction, "label_parts", meet)
+    first, second = ordered_map(lambda each: each.segments, predictions, threads=2)
+    assert first == second != []

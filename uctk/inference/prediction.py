@@ -1,10 +1,11 @@
 """What a model says about one frame, at the frame's own size: its maps, its segments and their sizes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import cv2
 import numpy as np
@@ -28,6 +29,15 @@ _DIRECTIONS = np.exp(1j * np.pi * np.arange(24) / 24).view(float).reshape(-1, 2)
 """The longest diameter is sought among the pairs of points that lie farthest apart along these."""
 _MINOR_SHARE = 0.25
 _RANGE_FLOOR = 0.02
+
+T = TypeVar("T")
+
+
+def _cached(method: Callable[[Any], T]) -> "cached_property[T]":
+    """Python 3.11's property has one lock for all instances, so frames would be measured one at a time."""
+    cached = cached_property(method)
+    vars(cached)["lock"] = nullcontext()
+    return cached
 
 
 class EntropySamples(NamedTuple):
@@ -181,21 +191,21 @@ class Prediction:
     pixels: UInt8Array | None = None
     """The image, where `Model.predict` was given it."""
 
-    @cached_property
+    @_cached
     def mask(self) -> UInt8Array:
         """(H, W) labels: 0 for background, k for the model's k-th class."""
         return self.transform.restore_labels(self.outputs.probabilities)
 
-    @cached_property
+    @_cached
     def _tempered(self) -> Array:
         calibration = self.assessor.calibration
         return temper(self.outputs.probabilities, calibration.temperature if calibration else 1)
 
-    @cached_property
+    @_cached
     def _tempered_entropy(self) -> Array:
         return entropy(self._tempered) if self.assessor.calibration else self.outputs.entropy
 
-    @cached_property
+    @_cached
     def probabilities(self) -> Array:
         """(K, H, W), background first."""
         maps = np.empty((len(self._tempered), *self.transform.geometry.shape), np.float32)
@@ -204,7 +214,7 @@ class Prediction:
         maps[0] = 1 - maps[1:].sum(0)
         return maps.clip(0, 1, out=maps)
 
-    @cached_property
+    @_cached
     def entropy(self) -> Array:
         """(H, W), in nats."""
         return self.transform.restore_map(self._tempered_entropy)
@@ -213,34 +223,34 @@ class Prediction:
     def nats_per_level(self) -> float:
         return math.log(len(self.outputs.probabilities)) / 255
 
-    @cached_property
+    @_cached
     def entropy_levels(self) -> UInt8Array:
         """(H, W) as written to disk: 255 is the most that K classes allow, ln K."""
         levels = self._tempered_entropy / self.nats_per_level + 0.5
         return self.transform.restore_map(levels.astype(np.uint8))
 
-    @cached_property
+    @_cached
     def sums(self) -> UncertaintySums:
         return UncertaintySums.of(self.outputs)
 
-    @cached_property
+    @_cached
     def measures(self) -> list[Scores]:
         """One for each foreground class, before the rule has given it a status."""
         return self.assessor.scores(self.sums, [self.assessor.ood_score(self.outputs)])
 
-    @cached_property
+    @_cached
     def scores(self) -> list[Scores]:
         """One for each foreground class, with its status."""
         return [self.assessor.rule.apply(class_scores) for class_scores in self.measures]
 
-    @cached_property
+    @_cached
     def class_masks(self) -> list[Array]:
         """(H, W) booleans for each foreground class."""
         if len(self.assessor.classes) == 1:
             return [self.mask.view(bool)]
         return [self.mask == label for label in range(1, len(self.assessor.classes) + 1)]
 
-    @cached_property
+    @_cached
     def entropy_samples(self) -> list[EntropySamples]:
         """For each foreground class."""
         labels = argmax(self.outputs.probabilities)
@@ -257,7 +267,7 @@ class Prediction:
             samples.append(EntropySamples(centres.astype(np.intp), entropies))
         return samples
 
-    @cached_property
+    @_cached
     def segments(self) -> list[Segment]:
         """The connected components, with their sizes."""
         spacing = self.transform.geometry.spacing

@@ -27,6 +27,17 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def same_precision_everywhere():
+    """With a GPU, export would default to fp16."""
+    if find_gpu() is None:
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("uctk.export.exporter.find_gpu", lambda: None)
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not (SHARED / "data").is_dir():

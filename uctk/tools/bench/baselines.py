@@ -128,9 +128,7 @@ class Baselines:
 
         return loop
 
-    def methods(
-        self, config: SessionConfig, device: str
-    ) -> Iterator[tuple[str, Callable[[], Method | None]]]:
+    def methods(self, config: SessionConfig, device: str) -> Iterator[tuple[str, Callable[[], Method]]]:
         """Names, and what sets each method up. The plain loop comes first."""
         runtimes = list(
             filter(installed, ("onnxruntime",) if device == "cuda" else ("onnxruntime", "openvino"))

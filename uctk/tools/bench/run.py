@@ -159,7 +159,8 @@ def benchmark(
     device = "cuda" if has_gpu and settings.device != "cpu" else "cpu"
     baselines = Baselines.of(file.spec, settings) if settings.baselines else None
     variants = _variants(file, settings)
-    results = _describe(file, device) | {"latency": [], "folder": [], "failed": [], "skipped_for_time": []}
+    results = _describe(file, device)
+    results.update(latency=[], folder=[], failed=[], skipped_for_time=[])
 
     def record(table: str, entry: Entry) -> None:
         if entry.failure:

@@ -68,7 +68,8 @@ class _Passes(nn.Module):
         self.layout = layout
         flips = (False, True) if spec.flips else (False,)
         self.views = [(index, flip) for index in range(len(members)) for flip in flips]
-        self.widths = [sum(map(math.prod, self.members[index].shapes)) for index, _ in self.views]
+        shapes: list[Any] = [member.shapes for member in self.members]
+        self.widths = [sum(map(math.prod, shapes[index])) for index, _ in self.views]
 
     def forward(self, images: Tensor, dropout: Tensor) -> tuple[Tensor, Tensor]:
         passes = []

@@ -21,7 +21,7 @@ from uctk.data.datasets.item import Item
 from uctk.data.tables import write_table
 from uctk.score.job import Job
 from uctk.score.run import Summary, run_job
-from uctk.settings import GroupSettings, InputSettings, OutputSettings
+from uctk.settings import GroupSettings, InputSettings, OutputSettings, RuntimeSettings
 from uctk.train.figures import task_curves
 from uctk.train.folder import FORMAT_VERSION, read_record
 
@@ -84,7 +84,8 @@ class Task:
         outputs = OutputSettings(overwrite=True, report=False)
         table_is_gone = self.groups.groups and not Path(self.groups.groups).exists()
         groups = GroupSettings() if table_is_gone else self.groups
-        job = Job(model, output, True, inputs=InputSettings(**self.inputs), outputs=outputs, groups=groups)
+        runtime = RuntimeSettings(device="cpu")  # A GPU would first build an engine, for a few images.
+        job = Job(model, output, True, runtime, InputSettings(**self.inputs), outputs, groups=groups)
         return run_job(job, Listing(items, Counter(), []), progress)
 
 

@@ -55,7 +55,7 @@ def write_masks(folder, network, pipeline, change=lambda mask: mask):
         padded = pipeline is PIPELINES["padding"][0]
         large = cv2.resize(p, (448, 448))[32:-32] if padded else cv2.resize(p, (448, 384))
         save(folder / f"images/{seed}.png", image)
-        save(folder / f"masks/{seed}.png", change((large > 0.5).astype(np.uint8)) * 255)
+        save(folder / f"masks/{seed}_pred.png", change((large > 0.5).astype(np.uint8)) * 255)
     return {"images": str(folder / "images"), "match": str(folder / "masks")}
 
 
@@ -77,7 +77,7 @@ def test_the_size_is_found_and_the_model_gives_the_users_masks(network, tmp_path
     spec = uctk.export_model(network, tmp_path / "m.onnx", ExportSettings(dropout=0, **folders)).spec
     assert spec.size == (96, 96) and spec.provenance["checkpoints"][0]["match"]["images"] == 7
     mask = uctk.load(tmp_path / "m.onnx").predict(tmp_path / "images/1.png").mask
-    assert (mask * 255 != np.asarray(Image.open(tmp_path / "masks/1.png"))).sum() < 10
+    assert (mask * 255 != np.asarray(Image.open(tmp_path / "masks/1_pred.png"))).sum() < 10
 
 
 def test_masks_that_no_pipeline_gives_are_refused(trained, network, tmp_path):

@@ -114,3 +114,16 @@ def test_other_libraries(name):
     model = build_model(make(), ExportSettings(size=(64,)))
     assert model.spec.dropout_sites == sites
     assert_it_runs_everywhere(model)
+
+
+def test_int8_works_on_a_decoder_of_another_kind():
+    torch.manual_seed(0)
+    exact = build_model(nnunet(), ExportSettings(size=(64,)))
+    images = probe_inputs(2, exact.spec)
+    reduced = convert(exact, "int8", images)
+    quantised = [node.input[0] for node in reduced.proto.graph.node if node.op_type == "QuantizeLinear"]
+    assert any("decoder" in name for name in quantised) and not any("encoder" in name for name in quantised)
+    expected = openvino.open_runtime(SessionConfig(exact, 3)).streams[0](images[:1])["probabilities"]
+    for can_exit in (None, lambda _: False):
+        stream = openvino.open_runtime(SessionConfig(reduced, 3, can_exit=can_exit)).streams[0]
+        assert 0 < np.abs(stream(images[:1])["probabilities"] - expected).mean() < 5e-3

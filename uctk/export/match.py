@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from msgspec.structs import replace
 
-from uctk.core.errors import InputError, UctkError
+from uctk.core.errors import InputError, NoMasksError, UctkError
 from uctk.core.records import Array, UInt8Array
 from uctk.core.spec import CLAHE_LIMIT, default_classes
 from uctk.core.uncertainty import argmax
@@ -29,6 +29,7 @@ from uctk.settings import ExportSettings, InputSettings
 log = logging.getLogger(__name__)
 
 _MOST_IMAGES, _FEWEST_MASKS = 20, 3
+_PREDICTION_SUFFIXES = ("_pred", "_prediction", "_out", "_output")
 _EXACT = 0.999
 _ROUNDS = 6
 _HEATS = ((2, 10), (6, 3))
@@ -49,9 +50,15 @@ def _read_examples(settings: ExportSettings, channels: int, classes: int) -> lis
         raise UctkError(
             "--match needs the images that the masks were made of. Give their folder with --images."
         )
-    inputs = InputSettings(unpaired="skip")
+    inputs = InputSettings(unpaired="skip", mask_suffix=_PREDICTION_SUFFIXES)
     decoder = LabelDecoder.of(default_classes(classes), inputs)
-    items = discover(settings.images, inputs, settings.match, labelled=True, channels=channels).items
+    try:
+        items = discover(settings.images, inputs, settings.match, labelled=True, channels=channels).items
+    except NoMasksError as error:
+        raise UctkError(
+            f"{settings.match} has no mask of the images in {settings.images}. Name each as its image, "
+            "or with _mask or _pred added."
+        ) from error
     examples = []
     for index in np.random.default_rng(0).permutation(len(items)):
         item = items[index]

@@ -120,7 +120,7 @@ class Assessor:
     """Turns a model's outputs into each class's scores."""
 
     classes: tuple[str, ...]
-    views: int
+    passes_per_draw: int
     """Passes that each dropout draw yields: members times flips."""
     draws: int
     calibration: Calibration | None
@@ -146,7 +146,7 @@ class Assessor:
             return "one folder of hard masks has no scores. Give probabilities, or several folders"
         if (
             score in ("mutual_information", "pairwise_dice")
-            and self.draws * self.views < 2
+            and self.draws * self.passes_per_draw < 2
             and not self.with_views
         ):
             return "it needs two passes or more. Give more passes, or choose another score"
@@ -158,8 +158,8 @@ class Assessor:
 
     def _passes(self, pooled: int) -> int:
         if self.with_views:
-            return pooled * self.views * self.draws
-        return self.views * (self.draws if pooled > 1 else 1)  # An early exit pools one.
+            return pooled * self.passes_per_draw * self.draws
+        return self.passes_per_draw * (self.draws if pooled > 1 else 1)  # An early exit pools one.
 
     def scores(self, sums: UncertaintySums, ood_scores: Sequence[float | None]) -> list[Scores]:
         """For one frame or for all slices of a volume. The status is left to `rule`."""

@@ -102,7 +102,7 @@ def _describe(job: Job, predictor: Predictor, rule: ReviewRule, stats: RunStats)
             if isinstance(job.source, ModelFile)
             else "saved predictions",
             "classes": job.classes,
-            "passes": assessor.draws * assessor.views,
+            "passes": assessor.draws * assessor.passes_per_draw,
             "shortcut": msgspec.to_builtins(job.early_exit),
             "calibrated": assessor.calibration is not None,
         },

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import ParamSpec
 
+import msgspec
+
 from uctk.core.errors import UctkError
 from uctk.core.files import PathLike
 from uctk.core.model_file import ModelFile
@@ -29,6 +31,8 @@ from uctk.settings import (
 )
 
 _Arguments = ParamSpec("_Arguments")
+_WHOLE_IMAGE_SCORES = ("image_entropy", "mutual_information")
+"""Passes on the doubtful part only estimate these."""
 
 
 def _list_labelled(
@@ -86,6 +90,8 @@ def score_folder(
             )
         predictor = ModelFile.read(model)
         spec = predictor.spec
+        if spec.region and review.review_on in _WHOLE_IMAGE_SCORES:
+            runtime = msgspec.structs.replace(runtime, dense=True)
         if evaluate:
             listing = _list_labelled(source, inputs, masks, spec.channels, spec.classes)
         else:

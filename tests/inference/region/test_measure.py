@@ -82,3 +82,18 @@ def test_a_measured_model_scores_as_a_dense_run_does(model, phantoms, tmp_path, 
             float(expected["segment_entropy"] or 0), abs=1e-4
         )
     assert [row["image_entropy"] for row in ours] != [row["image_entropy"] for row in dense]
+
+    cli(
+        "score",
+        phantoms,
+        "-o",
+        tmp_path / "flagged",
+        "--model",
+        path,
+        "--review-on",
+        "image_entropy",
+        "--review-share",
+        0.5,
+    )
+    flagged = table(tmp_path / "flagged/scores.csv")
+    assert {row["image_entropy"] for row in flagged} == {row["image_entropy"] for row in dense}

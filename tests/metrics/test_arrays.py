@@ -112,7 +112,6 @@ def test_the_manuals_example_runs_and_gives_the_tables(model, phantoms, tmp_path
 
 
 def test_every_name_of_import_star_comes_without_torch():
-    program = (
-        "import sys; sys.modules['torch'] = None; from uctk import *; dice, load, settings.ReviewSettings"
-    )
+    uses = "from uctk import *; dice, load, settings.ReviewSettings"
+    program = f"import sys; {uses}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)

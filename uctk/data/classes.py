@@ -75,8 +75,10 @@ def classes_of(labels: Iterable[str], label_map: Sequence[str] | None = None) ->
     for label in labels:
         if entry := mapped.get(label):
             name = targets[entry]
+        elif reserved(label) or named_as_target.get(label):
+            name = label
         else:
-            name = reserved(label) or named_as_target.get(label) or targets.get(ANY_OTHER, label)
+            name = targets.get(ANY_OTHER, label)
         if not reserved(name):
             classes.setdefault(_key(name), name)
     return list(classes.values())

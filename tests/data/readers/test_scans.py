@@ -101,7 +101,7 @@ def test_volume_files_are_masks_of_pictures_and_clips(model, tmp_path):
     assert areas == {("a.dcm", ""): TRUTH[0].sum(), **of_clip}
 
 
-def test_an_ordinary_png_passes_through_two_modules(tmp_path):
+def test_an_ordinary_png_passes_through_two_readers_and_its_decoder(tmp_path):
     path, files = save(tmp_path / "a.png", IMAGE), set()
     sys.setprofile(lambda frame, event, argument: files.add(Path(frame.f_code.co_filename)))
     try:
@@ -111,4 +111,5 @@ def test_an_ordinary_png_passes_through_two_modules(tmp_path):
     assert {file.name for file in files if Path(uctk.__file__).parent in file.parents} == {
         "scans.py",
         "image.py",
+        "pictures.py",
     }

@@ -29,7 +29,7 @@ def images(tmp_path_factory):
 def steady(trained, tmp_path_factory):
     """Its passes differ little."""
     path = tmp_path_factory.mktemp("steady") / "model.onnx"
-    uctk.export_model(trained, path, ExportSettings(dropout=0.05, passes=3, flips=True))
+    uctk.export_model(trained, path, ExportSettings(dropout=0.05, passes=6, flips=True))
     return path
 
 

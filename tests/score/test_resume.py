@@ -38,7 +38,9 @@ def test_a_run_killed_at_any_moment_ends_like_an_unbroken_one(model, archive, tm
 
 
 def test_ctrl_c_stops_cleanly(model, archive, tmp_path):
-    script = VICTIM.replace("database.set_trace_callback(tick)", "pass")
+    # A shell's background jobs start with Ctrl-C ignored.
+    script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    script += VICTIM.replace("database.set_trace_callback(tick)", "pass")
     command = ["score", archive, "--model", model, "-o", tmp_path / "out"]
     stopped = subprocess.run(
         [sys.executable, "-c", script, "30", "2", *map(str, command)], capture_output=True, text=True

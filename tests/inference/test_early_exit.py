@@ -95,7 +95,18 @@ def test_diverse_passes_are_found_out(images, trained, tmp_path):
 
 def test_a_guarantee_holds_only_in_the_mode_that_it_was_made_in(images, steady, tmp_path):
     for name, options in {"full": (), "both": ("--adaptive",)}.items():
-        cli("calibrate", images, "--model", steady, "-o", tmp_path / f"{name}.onnx", "--risk", 0.3, *options)
+        cli(
+            "calibrate",
+            images,
+            "--one-per-patient",
+            "--model",
+            steady,
+            "-o",
+            tmp_path / f"{name}.onnx",
+            "--risk",
+            0.3,
+            *options,
+        )
     said, rows = scored(images, tmp_path / "full", tmp_path / "full.onnx", "--adaptive")
     assert "not calibrated with --adaptive" in said and {row["passes"] for row in rows.values()} == {"6"}
     said, rows = scored(images, tmp_path / "both", tmp_path / "both.onnx", "--adaptive")

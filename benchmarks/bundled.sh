@@ -13,7 +13,8 @@ mkdir -p "$runs"
 python "$here/model_split.py" "$unet" "$data" busi breast > "$runs/split.csv"
 uctk train "${hospitals[@]}" --config "$here/second-opinion.toml" --split "$runs/split.csv" \
     --buffer-size 0 -o "$runs/second"
-uctk export "$unet" "$runs/second" --no-flips --passes 10 --precision fp16 --int8-weights \
+python "$here/round_encoder.py" "$runs/second" "$runs/rounded.safetensors"
+uctk export "$unet" "$runs/rounded.safetensors" --no-flips --passes 10 --precision fp16 --int8-weights \
     --images "$data/busi" -o "$runs/pair.onnx"
 held_out=("$data" --files "$runs/second/validation/scores.csv" --unpaired empty)
 uctk calibrate "${held_out[@]}" --model "$runs/pair.onnx" --one-per-patient -o "$runs/breast-lesion.onnx"

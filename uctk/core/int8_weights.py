@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from uctk.core.records import Array
+
 _VALUES, _SCALE = ":int8", ":int8_scale"
 _LEVELS = 127
 _SMALLEST = 1 << 16
@@ -18,6 +20,13 @@ def _input_axis(reader: onnx.NodeProto) -> int | None:
     """The axis of a matrix that its product sums over. None if the reader is no linear layer."""
     is_transposed = any(attribute.name == "transB" and attribute.i for attribute in reader.attribute)
     return {"MatMul": 0, "Gemm": int(is_transposed), "Transpose": 1}.get(reader.op_type)
+
+
+def to_int8(weight: Array, input_axis: int) -> tuple[Array, Array]:
+    """The values, and for each output the scale that multiplies them."""
+    largest = np.abs(weight).max(input_axis, keepdims=True).astype(np.float32)
+    scale = (largest / _LEVELS).clip(np.finfo(weight.dtype).tiny).astype(weight.dtype)
+    return np.rint(weight / scale.astype(np.float32)).clip(-_LEVELS, _LEVELS).astype(np.int8), scale
 
 
 def pack(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -30,10 +39,7 @@ def pack(proto: onnx.ModelProto) -> onnx.ModelProto:
         axis = _input_axis(readers[name]) if name in readers else None
         if axis is None or len(tensor.dims) != 2 or np.prod(tensor.dims) < _SMALLEST:
             continue
-        weight = numpy_helper.to_array(tensor)
-        largest = np.abs(weight).max(axis, keepdims=True).astype(np.float32)
-        scale = (largest / _LEVELS).clip(np.finfo(weight.dtype).tiny).astype(weight.dtype)
-        values = np.rint(weight / scale.astype(np.float32)).clip(-_LEVELS, _LEVELS).astype(np.int8)
+        values, scale = to_int8(numpy_helper.to_array(tensor), axis)
         cast = helper.make_node("Cast", [name + _VALUES], [f"{name}:cast"], to=tensor.data_type)
         graph.node.insert(0, helper.make_node("Mul", [cast.output[0], name + _SCALE], [name]))
         graph.node.insert(0, cast)

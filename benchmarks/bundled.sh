@@ -1,28 +1,22 @@
 #!/usr/bin/env bash
-# Makes and measures the bundled model: benchmarks/bundled.sh DATA RUNS [UNET]
-# DATA holds busi/, breast/ and uclm/, which is only measured on. Training resumes if it is stopped.
-# UNET is a model file of compact.toml's recipe. Without it, that network is trained first.
+# Makes and measures the bundled model: benchmarks/bundled.sh DATA RUNS
+# DATA holds busi/ and breast/. Training resumes if it is stopped.
 set -euo pipefail
-data=$1 runs=$2 unet=${3:-$2/unet/model.onnx} here=$(dirname "$0")
-hospitals=("$data/busi" "$data/breast")
-mkdir -p "$runs"
+data=$1 runs=$2 recipe=$(dirname "$0")/compact.toml
 
-[[ $# -ge 3 ]] || uctk train "${hospitals[@]}" --config "$here/compact.toml" --buffer-size 0 -o "$runs/unet"
+# Trains on the given folders, then measures the fp16 export on the held-out images.
+make_model() {
+    local run=$runs/$1 root=$2
+    shift 2
+    uctk train "$@" --config "$recipe" --buffer-size 0 -o "$run"
+    uctk export "$run" --flips --passes 10 --precision fp16 --images "$data/busi" -o "$run/fp16.onnx"
+    held_out=("$root" --files "$run/validation/scores.csv" --unpaired empty --model "$run/fp16.onnx")
+    uctk evaluate "${held_out[@]}" -o "$run/held-out"
+}
 
-# The second member holds out what the first has not seen, and the pair is calibrated on that.
-python "$here/model_split.py" "$unet" "$data" busi breast > "$runs/split.csv"
-uctk train "${hospitals[@]}" --config "$here/second-opinion.toml" --split "$runs/split.csv" \
-    --buffer-size 0 -o "$runs/second"
-python "$here/round_encoder.py" "$runs/second" "$runs/rounded.safetensors"
-uctk export "$unet" "$runs/rounded.safetensors" --no-flips --passes 10 --precision fp16 --int8-weights \
-    --images "$data/busi" -o "$runs/pair.onnx"
-held_out=("$data" --files "$runs/second/validation/scores.csv" --unpaired empty)
-uctk calibrate "${held_out[@]}" --model "$runs/pair.onnx" --one-per-patient -o "$runs/breast-lesion.onnx"
+# The recipe without BrEaST shows how it does at a hospital that it has never seen.
+make_model compact "$data/busi" "$data/busi"
+uctk evaluate "$data/breast" --model "$runs/compact/fp16.onnx" -o "$runs/compact/breast"
 
-for model in "$unet" "$runs/breast-lesion.onnx"; do
-    name=$(basename "$model" .onnx)
-    uctk evaluate "${held_out[@]}" --model "$model" --no-report -o "$runs/held-out-$name"
-    uctk evaluate "$data/uclm" --model "$model" --no-report -o "$runs/uclm-$name"
-done
-python "$here/gains.py" "$runs/held-out-$(basename "$unet" .onnx)" "$runs/held-out-breast-lesion"
-python "$here/gains.py" "$runs/uclm-$(basename "$unet" .onnx)" "$runs/uclm-breast-lesion" '([A-Z]{4})_'
+make_model bundled "$data" "$data/busi" "$data/breast"
+uctk calibrate "${held_out[@]}" --one-per-patient --adaptive -o "$runs/breast-lesion.onnx"

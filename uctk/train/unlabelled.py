@@ -53,6 +53,7 @@ _USED_SETTINGS = {
     *("flips", "validation", "split", "seed", "device", "mixed_precision"),
 }
 _RATE_SHARE = 1 / 3  # Of the rate for true labels.
+_OLD_SHARE = 0.5  # Without it, a model loses Dice on an archive like its own training data.
 _BATCH = 4
 _FEWEST_MASKS = 4
 _MOST_LOST = 0.25
@@ -120,10 +121,12 @@ def _self_train(
     torch.manual_seed(settings.seed)
     steps = min(settings.steps, math.ceil(settings.epochs * len(data.frames) / _BATCH))
     rows = np.resize(np.random.default_rng(settings.seed).permutation(len(data.frames)), steps * _BATCH)
+    old_weights = {name: weight.detach().clone() for name, weight in network.named_parameters()}
     trainer = Trainer(network, SelfTraining(fit, len(spec.classes) + 1, spec.dropout), fit)
     if not np.isfinite(trainer.epoch(Batches(data, rows, fit, settings.seed), 0, progress)):
         raise UctkError("The loss is no longer finite. Lower the learning rate.")
-    network.eval()
+    for name, weight in network.eval().named_parameters():
+        weight.detach().lerp_(old_weights[name], _OLD_SHARE)
 
 
 def _fit(

@@ -6,7 +6,6 @@ from typing import Literal
 import msgspec
 
 from uctk.core.errors import UctkError
-from uctk.core.files import write_bytes
 from uctk.core.versions import Record, check_version
 
 FILE_FORMAT_VERSION = 1
@@ -84,6 +83,8 @@ class CalibrationFile(Record, frozen=True, kw_only=True):
     calibration: Calibration
 
     def write(self, path: Path) -> None:
+        from uctk.core.files import write_bytes  # `--help` loads this module, and need not load that.
+
         write_bytes(path, msgspec.json.format(msgspec.json.encode(self)))
 
     @staticmethod

@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import os
-import zlib
+from typing import Any
+
+import imagecodecs
 
 from uctk.core.files import atomic, cache_folder
 
@@ -15,9 +17,9 @@ def key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _checksum(data: bytes | memoryview) -> bytes:
+def _checksum(data: Any) -> bytes:
     """It guards against damage. Against tampering, the folder is the user's alone."""
-    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES)
+    return imagecodecs.deflate_crc32(data).to_bytes(_CHECKSUM_BYTES)
 
 
 def read(name: str) -> bytes | None:

@@ -238,3 +238,18 @@ def test_training_and_scoring_give_the_network_the_same_image(first, tmp_path):
     assert (data.frames[1, :1] == model.prepare(pixels, scan.geometry)[0]).all()
     assert spec.preprocessing == model.spec.preprocessing == settings.preprocessing
     assert not data.frames[1, 1, :4].any()
+
+
+def test_they_agree_on_a_z_score_too(first, tmp_path):
+    settings = replace(ONE_EPOCH, resize="bilinear", antialias=True, pad=True, clahe=True, normalise="zscore")
+    uctk.train_model(first.parent / "old", tmp_path / "run", settings)
+    spec, (network,) = load_trained(tmp_path / "run")
+    data = load_dataset([first.parent / "old"], (), settings, InputSettings(), silent)
+    model = uctk.load(tmp_path / "run/model.onnx", device="cpu")
+    scan, (pixels,) = frames_of(data.items[1].path)
+    entering = []
+    network.model.encoder.register_forward_pre_hook(lambda _, inputs: entering.append(inputs[0]))
+    network(torch.tensor(data.frames[1:2, :1]))
+    assert np.allclose(entering[0][0], model.prepare(pixels, scan.geometry)[0] / 255, atol=1e-4)
+    assert spec.preprocessing == model.spec.preprocessing == settings.preprocessing
+    assert not data.frames[1, 1, :4].any() and abs(entering[0].std() - 1) < 1e-3

@@ -23,6 +23,8 @@ from uctk.data.shapes import Shape, band_from_runs, band_to_runs, ellipse, recta
 IMAGES = "images"
 FILE = "tasks.json"
 _TOOLS = {"brush": "BrushLabels", "polygon": "PolygonLabels", "rectangle": "RectangleLabels"}
+_DECIMALS = 8
+"""Of a per cent. That is finer than any pixel, and makes the file a third smaller."""
 _NAME_KEY = "uctk_name"
 _ROOT_VARIABLE = "LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT"
 _PNG_EXPORT = re.compile(r"task-\d+-annotation-\d+-by-.+\.(png|npy)")
@@ -199,7 +201,8 @@ def _region(shape: Shape, image: Labelled) -> tuple[str, dict[str, Any]]:
         x, y, width, height = np.hstack([low, high - low]).tolist()
         return "rectangle", {"x": x, "y": y, "width": width, "height": height, "rotation": 0}
     if len(shape.polygons) == 1:  # Its polygons have one part each.
-        return "polygon", {"points": (np.reshape(shape.polygons, (-1, 2)) * percent).tolist(), "closed": True}
+        points = (np.reshape(shape.polygons, (-1, 2)) * percent).round(_DECIMALS)
+        return "polygon", {"points": points.tolist(), "closed": True}
     _, top, _, bottom = shape.bounds_within(image.width, image.height)
     runs = band_to_runs(shape.mask((0, top, image.width, bottom)), top, image.height)
     return "brush", {"format": "rle", "rle": brush.encode(runs)}

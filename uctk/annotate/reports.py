@@ -9,7 +9,7 @@ from typing import Any
 
 from uctk.annotate.compare import ACTIONS, METRICS, compare, write_comparison
 from uctk.annotate.project import Project, Round, Trained
-from uctk.core.files import encode_json
+from uctk.core.files import CURVES, encode_json
 from uctk.core.ownership import OwnedFolder
 from uctk.data.annotations.records import Labelled
 from uctk.data.tables import write_table
@@ -17,7 +17,6 @@ from uctk.data.tables import write_table
 MEASURES = ("saved", "map50", "map50_95")
 ROUND_COLUMNS = ("round", "learned_from", "proposed", "reviewed", *ACTIONS, *MEASURES)
 MODEL_COLUMNS = ("model", "annotator", "learned_from", "measured_on", *MEASURES)
-_CURVES = "curves.png"
 
 Line = dict[str, Any]
 
@@ -80,7 +79,7 @@ def _write_curves(tables: dict[str, list[Line]], folder: OwnedFolder) -> None:
     if series:
         from uctk.annotate.figures import round_curves  # matplotlib is slow to import
 
-        with folder.writing(_CURVES) as partial:
+        with folder.writing(CURVES) as partial:
             round_curves(series, partial)
 
 

@@ -23,11 +23,17 @@ _PARTIAL = ".uctk-partial-"
 CURVES = "curves.png"
 
 
+def temporary_name(name: str) -> str:
+    """It keeps the extension, from which some libraries take the format."""
+    extension = "".join(Path(name).suffixes[-2:])[-12:]
+    return f".{uuid.uuid4().hex}{extension}"
+
+
 @contextmanager
 def atomic(path: Path, scratch: Path | None = None, durable: bool = False) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = (scratch or path.parent) / f".{uuid.uuid4().hex}{''.join(path.suffixes[-2:])[-12:]}"
+    partial = (scratch or path.parent) / temporary_name(path.name)
     try:
         yield partial
         if durable:

@@ -11,13 +11,12 @@ import logging
 import os
 import shutil
 import sqlite3
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from uctk.core.files import STATE_FOLDER, is_damaged, sha256
+from uctk.core.files import STATE_FOLDER, is_damaged, sha256, temporary_name
 from uctk.core.versions import check_version
 
 log = logging.getLogger(__name__)
@@ -51,9 +50,7 @@ def scratch_folder(root: Path) -> Path:
 
 
 def scratch_path(root: Path, name: str) -> Path:
-    """It keeps the extension, from which some libraries take the format."""
-    extension = "".join(Path(name).suffixes[-2:])[-12:]
-    return scratch_folder(root) / f"{uuid.uuid4().hex}{extension}"
+    return scratch_folder(root) / temporary_name(name)
 
 
 def stage_bytes(root: Path, name: str, data: bytes | memoryview) -> StagedFile:

@@ -1,10 +1,12 @@
 """Codes PNG and JPEG files quickly, and names a mask by its pixels."""
 
 import hashlib
+import math
 import struct
 from pathlib import Path
 from typing import Any
 
+import cv2
 import imagecodecs
 import numpy as np
 from isal import isal_zlib
@@ -98,6 +100,14 @@ def encode_image(pixels: UInt8Array, suffix: str) -> bytes:
     if suffix == ".png":
         return encode_png(pixels)
     return bytes(imagecodecs.jpeg8_encode(np.ascontiguousarray(pixels), level=_JPEG_QUALITY))
+
+
+def encode_preview(pixels: UInt8Array, longest_side: int) -> bytes:
+    """A JPEG, shrunk if the picture is larger."""
+    if (scale := longest_side / max(pixels.shape[:2])) < 1:
+        size = [math.ceil(side * scale) for side in pixels.shape[1::-1]]
+        pixels = np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
+    return encode_image(pixels, ".jpg")
 
 
 def write_image(path: Path, pixels: UInt8Array) -> None:

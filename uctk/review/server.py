@@ -9,7 +9,6 @@ import secrets
 from collections.abc import Callable
 from typing import Annotated, Literal, TypeVar
 
-import cv2
 import msgspec
 import numpy as np
 import waitress
@@ -18,7 +17,7 @@ from msgspec import Meta
 
 from uctk.core.errors import UctkError
 from uctk.core.files import PathLike
-from uctk.core.pictures import encode_image
+from uctk.core.pictures import encode_image, encode_preview
 from uctk.core.records import Row, UInt8Array
 from uctk.data.readers.limits import MAX_PIXELS
 from uctk.review.session import RunSession, Session, slice_of
@@ -86,10 +85,7 @@ def _add_deciding(routes: Blueprint, session: Session) -> None:
         pixels = session.source.scan(*_target(session))
         if "small" not in request.args:
             return _png(pixels)
-        if (scale := _THUMBNAIL_SIDE / max(pixels.shape[:2])) < 1:
-            size = [max(1, round(side * scale)) for side in pixels.shape[1::-1]]
-            pixels = np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
-        return Response(encode_image(pixels, ".jpg"), mimetype="image/jpeg")
+        return Response(encode_preview(pixels, _THUMBNAIL_SIDE), mimetype="image/jpeg")
 
     @routes.get("/mask")
     def mask() -> Response:

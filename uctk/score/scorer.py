@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from uctk.core.errors import InputError, NoImageError
 from uctk.core.ownership import StagedFile, stage_bytes, stage_written
 from uctk.core.parallel import Timer
-from uctk.core.pictures import encode_image, encode_png, mask_hash
+from uctk.core.pictures import encode_png, encode_preview, mask_hash
 from uctk.core.records import IGNORE, Row, UInt8Array
 from uctk.data.datasets.duplicates import scan_signature
 from uctk.data.datasets.item import Item
@@ -90,10 +89,7 @@ def _visible(labels: UInt8Array, job: Job) -> UInt8Array:
 def _previews(job: Job, name: str, pixels: UInt8Array, truth: UInt8Array | None) -> dict[str, bytes]:
     if not job.outputs.report:
         return {}
-    if (scale := PREVIEW_SIDE / max(pixels.shape[:2])) < 1:
-        size = [math.ceil(side * scale) for side in pixels.shape[1::-1]]
-        pixels = np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
-    files = {f"previews/{name}.jpg": encode_image(pixels, ".jpg")}
+    files = {f"previews/{name}.jpg": encode_preview(pixels, PREVIEW_SIDE)}
     if truth is not None:
         files[f"previews/{name}.truth.png"] = encode_png(_visible(truth * (truth != IGNORE), job))
     return files

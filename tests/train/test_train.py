@@ -52,6 +52,19 @@ def test_a_run_learns_and_leaves_its_records(trained):
     ).missing_keys
 
 
+def test_frozen_stages_keep_their_weights_and_the_others_learn(tmp_path):
+    write_phantoms(tmp_path / "data", range(12))
+    loaded = dataset(tmp_path / "data")
+    settings = replace(QUICK, encoder="resnet18", decoder_channels=(16, 8, 8, 8), frozen_stages=2, epochs=1)
+    torch.manual_seed(settings.seed)
+    start = networks.new_network(networks.describe(loaded, settings), "none").model
+    weights = fit(tmp_path / "run", loaded, settings)
+    kept = {name.split(".")[1] for name, old in start.named_parameters() if torch.equal(old, weights[name])}
+    assert kept == {"conv1", "bn1", "layer1", "layer4"}  # With four widths, the last is never run.
+    with pytest.raises(uctk.UctkError, match="this encoder has only 4"):
+        fit(tmp_path / "deeper", loaded, replace(settings, frozen_stages=5))
+
+
 def stop_in_the_third_epoch(step, done, total):
     if done == 5:
         raise KeyboardInterrupt

@@ -89,6 +89,7 @@ class TrainSettings(FitSettings, frozen=True):
         _FIT_HEADINGS
         | _under("The network", "arch", "encoder", "encoder_weights", "decoder_channels", "classes", "gate")
         | _under("The network", "dropout", "dropout_sites", "members", "init", "teacher", "frozen")
+        | _under("The network", "frozen_stages")
         | _under(
             "Preprocessing", "size", "spacing", "channels", "resize", "antialias", "pad", "clahe", "normalise"
         )
@@ -99,7 +100,9 @@ class TrainSettings(FitSettings, frozen=True):
     encoder_weights: Annotated[str, "`imagenet` (a download), `none`, or a file of encoder weights."] = (
         "imagenet"
     )
-    decoder_channels: Annotated[tuple[Count, ...] | None, "Widths of a U-Net's decoder."] = None
+    decoder_channels: Annotated[
+        tuple[Count, ...] | None, "Widths of a U-Net's decoder. Fewer than five leave out the deepest stages."
+    ] = None
     size: Annotated[Size | None, "Input size: N or HEIGHT,WIDTH. Default: 256, or that of --init."] = None
     spacing: Annotated[
         Positive | None, "Resample scans of known spacing to this many mm, then crop or pad."
@@ -126,6 +129,10 @@ class TrainSettings(FitSettings, frozen=True):
     frozen: Annotated[
         bool, "Train only a small head on a frozen vision transformer: DINOv2, unless --encoder names one."
     ] = False
+    frozen_stages: Annotated[
+        Annotated[int, Meta(ge=0)],
+        "The encoder's first stages keep their weights. With 3, those down to an eighth of the input's size.",
+    ] = 0
 
     @property
     def input_size(self) -> tuple[int, int]:

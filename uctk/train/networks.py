@@ -22,6 +22,7 @@ from uctk.train.members import Start
 from uctk.train.origin import inherited_member, load_inherited, make_trainable
 
 _RAREST = -7  # log odds
+_STAGES = 5  # of an smp encoder
 
 
 def describe(data: Dataset, settings: TrainSettings) -> Spec:
@@ -33,6 +34,8 @@ def describe(data: Dataset, settings: TrainSettings) -> Spec:
     options: dict[str, Any] = {}
     if settings.decoder_channels:
         options["decoder_channels"] = list(settings.decoder_channels)
+        if len(settings.decoder_channels) < _STAGES:
+            options["encoder_depth"] = len(settings.decoder_channels)
     if settings.gate:
         if classes > 1 or data.present.all():
             raise UctkError("A presence head (--gate) needs one class, and some images that do not show it.")
@@ -112,6 +115,21 @@ def _start_from_class_shares(network: Network, areas: Array) -> None:
         bias.copy_((pixels / pixels[0]).log().clamp(min=_RAREST)[-len(bias) :])
 
 
+def _freeze_stages(network: Network, stages: int) -> None:
+    """Encoders name their layers freely, so a stage's weights are found as those that its map depends on."""
+    if not stages:
+        return
+    image = torch.zeros(1, network.member.in_channels, *network.size)
+    maps = network.eval()(image).encoded[1:]  # The first is the image itself.
+    if stages > len(maps):
+        raise UctkError(f"frozen-stages is {stages}, but this encoder has only {len(maps)}.")
+    weights = [weight for weight in network.model.encoder.parameters() if weight.requires_grad]
+    if totals := [stage.sum() for stage in maps[:stages] if stage.requires_grad]:
+        gradients = torch.autograd.grad(totals, weights, allow_unused=True)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.requires_grad_(gradient is None)
+
+
 def inherited_start(spec: Spec, settings: TrainSettings, data: Dataset, origin: Checkpoint) -> Start:
     """From a checkpoint that says what network it is."""
 
@@ -122,6 +140,7 @@ def inherited_start(spec: Spec, settings: TrainSettings, data: Dataset, origin: 
         _start_from_class_shares(network, data.areas)
         load_inherited(network, origin)
         make_trainable(network, data.frames)
+        _freeze_stages(network, settings.frozen_stages)
         return network, objective(spec, settings, data)
 
     return begin
@@ -138,6 +157,7 @@ def first_start(spec: Spec, settings: TrainSettings, data: Dataset) -> Start:
                 raise UctkError(
                     f"{settings.init} is another network than this one: {first_line(error)}"
                 ) from error
+        _freeze_stages(network, settings.frozen_stages)
         return network, objective(spec, settings, data)
 
     return begin

@@ -13,7 +13,7 @@ import uctk
 from uctk.data.tables import write_table
 from uctk.settings import CalibrateSettings, InputSettings, TrainSettings
 
-PARTS = dict.fromkeys(("dice", "ce", "prostate", "brain", "joint"), True)
+PARTS = ("dice", "ce", "prostate", "brain", "joint")
 TESTED = 14
 CALIBRATING = 10
 

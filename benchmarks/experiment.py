@@ -12,6 +12,7 @@ import uctk
 from uctk.metrics.ranking import bootstrap
 from uctk.settings import ExportSettings, InputSettings, OutputSettings, TrainSettings
 
+SEEDS = (42, 43, 44)
 REDUCED = {
     "encoder": "tu-mobilenetv3_large_100",
     "decoder_channels": (64, 32, 16, 16, 8),
@@ -25,7 +26,7 @@ def arguments(doc, parts, **folders):
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path, help="Finished steps in it are not repeated.")
     parser.add_argument("--setting", choices=("reduced", "paper"), default="reduced")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=[p for p, on in parts.items() if on])
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     for name, text in folders.items():
         parser.add_argument(f"--{name}", type=Path, help=text)
     options = parser.parse_args()
@@ -83,6 +84,11 @@ def paper_1(options, **changes):
 def busi(options, name="busi", **changes):
     settings = paper_1(options, **changes)
     return once(options.runs / name, lambda out: uctk.train_model(lesions(options), out, settings))
+
+
+def another_seed(options, seed):
+    """The name and the settings of the first task with another seed and the same split."""
+    return f"busi-seed-{seed}", {"seed": seed, "split": str(busi(options) / "split.csv")}
 
 
 def figure(value, interval, form=".3f"):

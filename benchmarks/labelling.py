@@ -99,6 +99,6 @@ def simulate(options, name):
 
 
 if __name__ == "__main__":
-    arguments = ex.arguments(__doc__, dict.fromkeys(RUNS, True))
+    arguments = ex.arguments(__doc__, RUNS)
     for part in arguments.parts:
         simulate(arguments, part)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures --views and adapt --no-labels: benchmarks/new_hospital.sh DATA REFERENCE RUNS
+# Measures --views, adapt --no-labels and a second opinion: benchmarks/new_hospital.sh DATA REFERENCE RUNS
 # DATA holds busi/, breast/ and uclm/. REFERENCE holds unet-effb2-busi.pth and the split.csv of its training.
 set -euo pipefail
 data=$1 reference=$2 runs=$3 here=$(dirname "$0")
@@ -47,3 +47,9 @@ without_labels uclm '([A-Z]{4})_'
 side train > "$runs/busi-fit.csv"
 side val > "$runs/busi-test.csv"
 without_labels busi '(.*)'
+
+uctk train "$data/busi" --files "$reference/split.csv" --split "$reference/split.csv" --frozen --size 160 \
+    --augment faint,scanner -o "$runs/second"
+[[ -e $runs/pair.onnx ]] || uctk export "$model" "$runs/second" -o "$runs/pair.onnx"
+evaluate pair breast --model "$runs/pair.onnx"
+python "$here/gains.py" "$runs/ten-passes" "$runs/pair"

@@ -19,7 +19,10 @@ ROUNDS = 100
 def models(options):
     first = ex.busi(options)
     others = {"split": str(first / "split.csv"), "buffer_size": 0}
-    members = [first, *(ex.busi(options, f"busi-seed-{seed}", seed=seed, **others) for seed in (43, 44))]
+    members = [first]
+    for seed in ex.SEEDS[1:]:
+        name, changes = ex.another_seed(options, seed)
+        members.append(ex.busi(options, name, **changes))
     skips = ex.busi(options, "busi-skips", dropout_sites="skips", **others)
     segnet = ex.busi(options, "busi-segnet", dropout_sites="segnet", dropout=0.5, **others)
     return {
@@ -39,15 +42,23 @@ def confidence(folder, score):
     return np.where(np.isnan(ex.column(folder, "segment_entropy")), -np.inf, values)
 
 
-def line(name, folder):
+def line(name, folder, one_pass):
     dice = ex.column(folder, "dice")
     entropy = confidence(folder, "segment_entropy")
     pairwise = confidence(folder, "pairwise_dice")
+    plain_dice = ex.column(one_pass, "dice")
+    plain_entropy = confidence(one_pass, "segment_entropy")
     return {
         "Passes": name,
         "Dice": ex.mean(dice),
+        "Dice against one pass": ex.mean(dice - plain_dice, "+.3f"),
         "AUROC": ex.estimate(lambda i: auroc(-entropy[i], dice[i] < MIN_DICE), len(dice), ".2f"),
         "Excess AURC": ex.estimate(lambda i: excess_aurc(entropy[i], dice[i]), len(dice)),
+        "Excess AURC against one pass": ex.estimate(
+            lambda i: excess_aurc(entropy[i], dice[i]) - excess_aurc(plain_entropy[i], plain_dice[i]),
+            len(dice),
+            "+.3f",
+        ),
         "By pairwise Dice": "" if np.isnan(pairwise).any() else f"{excess_aurc(pairwise, dice):.3f}",
     }
 
@@ -64,7 +75,7 @@ def cost(paths):
 
 
 def main():
-    options = ex.arguments(__doc__, {"flags": True, "cost": True})
+    options = ex.arguments(__doc__, ("flags", "cost"))
     paths = models(options)
     held_out = ex.busi(options) / "validation" / "scores.csv"
     sets = {"busi": held_out, "breast": None} if "flags" in options.parts else {}
@@ -73,7 +84,7 @@ def main():
             name: ex.evaluate(options.runs / "passes" / data / name, options.data / data, path, files=files)
             for name, path in paths.items()
         }
-        ex.show(data, [line(*entry) for entry in folders.items()])
+        ex.show(data, [line(*entry, folders["one pass"]) for entry in folders.items()])
     if "cost" in options.parts:
         cost(paths)
 

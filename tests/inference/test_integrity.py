@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+import subprocess
 
 import onnx
 import pytest
 
 import uctk
 from uctk.core.model_file import BUNDLED, ModelFile
+from uctk.data.simulate import phantom
 from uctk.inference.backends.choose import open_backend
 from uctk.inference.backends.session import SessionConfig
 
@@ -37,7 +39,20 @@ def test_a_hash_is_that_of_the_spec_as_stored():
         entry.value for entry in onnx.load(os.fspath(BUNDLED)).metadata_props if entry.key == "uctk"
     )
     assert file.hash == hashlib.sha256((file.graph_hash + stored).encode()).hexdigest()
-    assert ModelFile(file.proto, file.spec.with_draws(2)).hash != file.hash
+    assert ModelFile(file.proto, file.spec.with_draws(3)).hash != file.hash
+
+
+def test_a_copy_of_the_first_bundled_model_still_opens_and_knows_its_training_images(tmp_path):
+    command = ["git", "-C", BUNDLED.parent, "show", "bc3cd8a:uctk/models/breast-lesion.onnx"]
+    shown = subprocess.run(command, capture_output=True, check=False)
+    if shown.returncode:
+        pytest.skip("needs the repository's history")
+    (tmp_path / "first.onnx").write_bytes(shown.stdout)
+    first = ModelFile.read(tmp_path / "first.onnx")
+    assert first.hash.startswith("b342134b30c2a5e9")
+    assert len(first.training_images) == len(ModelFile.read(None).training_images) > 0
+    image, truth = phantom(1)
+    assert uctk.dice(uctk.load(tmp_path / "first.onnx", device="cpu").predict(image).mask, truth) > 0.85
 
 
 def test_the_torch_backend_makes_up_no_weights(multiclass):

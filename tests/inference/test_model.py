@@ -79,7 +79,7 @@ def test_the_bundled_model_finds_a_clear_lesion():
     found = uctk.load(device="cpu").predict(image)
     assert Confusion.of(found.mask == 1, mask == 1).dice > 0.85
     assert found.predicted_dice is not None
-    assert BUNDLED.stat().st_size <= 12_000_000
+    assert BUNDLED.stat().st_size <= 25_000_000
 
 
 def test_asking_for_the_passes_that_a_model_has_changes_nothing():

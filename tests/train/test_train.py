@@ -256,6 +256,24 @@ def test_only_the_gate_learns_from_images_that_show_nothing(phantoms):
         assert made(images).logits.max() < -900 < made(images).segmentation.min()
 
 
+@torch.no_grad()
+def test_a_presence_calibration_caps_the_mask_in_use_only(phantoms):
+    settings, loaded = replace(QUICK, gate=True), dataset(phantoms)
+    loaded.areas[0, 1] = 0
+    spec = networks.describe(loaded, settings)
+    plain = networks.new_network(spec, "none")
+    options = plain.member.options | {network.PRESENCE_CALIBRATION: [0.25, -9]}
+    calibrated = networks.new_network(
+        replace(spec, members=(replace(plain.member, options=options),)), "none"
+    )
+    calibrated.load_state_dict(plain.state_dict())
+    images = torch.tensor(loaded.frames[:2, :1])
+    output = calibrated.eval()(images)
+    assert torch.allclose(output.presence, 0.25 * plain.eval()(images).presence - 9)
+    assert (output.logits <= output.presence).all()
+    assert torch.equal(calibrated.train()(images).presence, plain.train()(images).presence)
+
+
 def test_losses_match_their_definitions():
     torch.manual_seed(0)
     logits, labels = torch.randn(2, 1, 8, 8), torch.randint(2, (2, 8, 8))

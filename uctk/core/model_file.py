@@ -75,7 +75,7 @@ class ModelFile:
 
     @property
     def training_images(self) -> bytes:
-        """The first bundled model holds no hashes. They lie beside today's, named for its graph."""
+        """Users' copies of the first bundled model hold no hashes. Those lie beside today's model."""
         beside = BUNDLED.with_name(f"{self.graph_hash[:16]}.hashes")
         return self.spec.training_images or (beside.read_bytes() if beside.exists() else b"")
 

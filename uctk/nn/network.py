@@ -16,6 +16,8 @@ from uctk.nn import vit_head
 from uctk.nn.passes import drop
 
 ARCHITECTURES = tuple(smp.MODEL_ARCHITECTURES_MAPPING)
+PRESENCE_CALIBRATION = "presence_calibration"
+"""The one of a member's options that is not smp's: a slope and an intercept for its presence logit."""
 _SEGNET_STAGES = 3
 _SURE_PEAK = 3.5  # the logit of 0.97
 
@@ -27,13 +29,12 @@ def build_smp(member: Member, pretrained: bool = False) -> Any:
         raise UctkError(f"Unknown architecture {member.arch!r}. Choose from {', '.join(known)}.")
     from_timm = member.encoder.startswith("tu-")
     weights = (True if from_timm else "imagenet") if pretrained else None
+    options = {key: value for key, value in member.options.items() if key != PRESENCE_CALIBRATION}
     try:
         if member.arch == vit_head.ARCH:
-            return vit_head.VitHead(
-                member.encoder, pretrained, member.in_channels, member.logits, **member.options
-            )
+            return vit_head.VitHead(member.encoder, pretrained, member.in_channels, member.logits, **options)
         return smp.create_model(
-            member.arch, member.encoder, weights, member.in_channels, member.logits, **member.options
+            member.arch, member.encoder, weights, member.in_channels, member.logits, **options
         )
     except Exception as error:  # smp, timm and the hub each have their own kinds
         if pretrained:
@@ -163,6 +164,9 @@ class Network(nn.Module):
             presence = self.model.classification_head(maps[-1])[..., None, None] + peak
             if not self.training:  # The head learns its scanners' look, so in use the peak counts twice.
                 presence = presence + (peak - _SURE_PEAK)
+                if PRESENCE_CALIBRATION in self.member.options:
+                    slope, intercept = self.member.options[PRESENCE_CALIBRATION]
+                    presence = slope * presence + intercept
             logits = torch.minimum(segmentation, presence)
         return Output(logits, list(encoded), decoded, segmentation, presence)
 

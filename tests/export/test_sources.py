@@ -150,7 +150,7 @@ def test_pickled_code_never_runs(tmp_path):
         ([], "--encoder"),
         (["--encoder", "resnet1800"], "Unknown encoder"),
         (["--encoder", "tu-nothing"], "Unknown encoder"),
-        (["--encoder", "resnet18", "--arch", "unet"], "Check --encoder"),
+        (["--encoder", "resnet18", "--arch", "unet"], "Check --encoder. Its encoder is one of timm"),
         (["--encoder", ENCODER, "--arch", "fpn"], "Check --arch"),
         (["--encoder", ENCODER, "--arch", "vnet"], "Unknown architecture"),
         (["--encoder", ENCODER, "--size", "16"], ">= 32"),

@@ -136,6 +136,12 @@ def test_a_larger_budget_carries_on_and_each_risk_has_its_own_audit(out):
     assert (again["audit_number"], again["masks"]) == (1, second["masks"])
 
 
+def test_an_audit_that_proves_nothing_advises_only_what_can_help(out):
+    finish(out, judge=lambda path: False)
+    assert certificate(out)["decisions"] < certificate(out)["budget"]
+    assert "The audit is over. Try a higher --risk, or" in cli("audit", out)
+
+
 def test_the_certificate_lapses_for_what_changes(tmp_path):
     archives.add_ranked(tmp_path, 150)
     out = archives.score(tmp_path, report=False)

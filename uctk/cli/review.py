@@ -89,9 +89,11 @@ def _say_audit(summary: "AuditSummary", out: Path, has_table: bool) -> None:
     elif certificate["certified"]:
         say(f"The audit is over. For the accepted set: uctk convert {folder} -o accepted --to masks")
     else:
-        say(
-            "The audit is over. Try a larger --budget or a higher --risk, or adapt the model to this archive."
-        )
+        is_spent = certificate["decisions"] >= certificate["budget"]
+        remedy = "a larger --budget or a higher --risk" if is_spent else "a higher --risk"
+        say(f"The audit is over. Try {remedy}, or adapt the model to this archive.")
+        if summary.counts["ok"]:
+            say(f"For the masks that you accepted: uctk convert {folder} -o accepted --to masks")
 
 
 @click.command(cls=options.Grouped, first=("decisions", "risk", "budget"))

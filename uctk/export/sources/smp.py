@@ -91,9 +91,13 @@ def _identify(checkpoint: Checkpoint, settings: ExportSettings) -> tuple[Member,
         raise failure or UctkError(f"{checkpoint.path} fits no architecture.")
     misfits, arch = nearest
     part = "encoder" if any(key.startswith("encoder.") for key in misfits) else "arch and --arch-options"
+    is_from_timm = any(key.startswith("encoder.model.") for key in weights)
+    hint = ""
+    if is_from_timm and not encoder.startswith("tu-"):
+        hint = " Its encoder is one of timm's, whose names start with tu-."
     raise UctkError(
         f"{checkpoint.path} does not fit {arch} on {encoder}: {len(misfits)} tensor(s) are "
-        f"missing, extra or of another shape, such as {misfits[0]}. Check --{part}."
+        f"missing, extra or of another shape, such as {misfits[0]}. Check --{part}.{hint}"
     )
 
 

@@ -60,8 +60,11 @@ def test_a_missing_extra_is_named(tmp_path, command):
 def test_the_demo_ranks_the_degraded_images_worst(tmp_path):
     done, _ = bare("demo", "-o", tmp_path)
     assert done.returncode == 0 and (tmp_path / "report.html").exists()
-    kinds = [row["path"].partition("/")[0] for row in table(tmp_path / "scores.csv")]
-    assert kinds == ["degraded"] * 10 + ["clean"] * 30
+    rows = table(tmp_path / "scores.csv")
+    drawn = [row["path"].partition("/")[0] for row in rows if row["status"] != "empty"]
+    assert drawn == ["degraded"] * 7 + ["clean"] * 30  # In the other three the model finds nothing.
+    assert len(rows) == 40
+    assert not any(row["status"] == "ok" for row in rows if row["path"].startswith("degraded"))
 
 
 def test_doctor_tries_each_backend_and_sees_clashing_wheels(monkeypatch):

@@ -21,6 +21,7 @@ def test_libraries_that_came_first_are_switched_off_and_the_hosts_variables_stay
     assert callable(onnxruntime.disable_telemetry_events)  # The stand-in has the real name.
     hosts = {"YOLO_VERBOSE": "1", "RAY_USAGE_STATS_ENABLED": "1"}
     variables = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name} | hosts
+    variables.pop("DO_NOT_TRACK", None)  # The hub heeds it too.
     command = [sys.executable, "-c", HOST_PROGRAM, *hosts, "YOLO_OFFLINE"]
     printed = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout
     assert printed.split() == ["['off']", "True", "1", "1", "None"]
